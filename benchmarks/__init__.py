@@ -1,0 +1,1 @@
+"""Speed and quality, measured beside peers. Each script runs from a checkout: python benchmarks/speed.py."""
