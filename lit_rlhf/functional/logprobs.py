@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rlhf.functional.products import product
+
 # Logits per block. On a CPU a block should stay in cache; on a GPU it should fill the device.
 _BLOCK_ELEMENTS = {"cpu": 2**20}
 _DEFAULT_BLOCK_ELEMENTS = 2**26
@@ -40,7 +42,7 @@ def _blocks(hidden: Tensor, weight: Tensor) -> list[slice]:
 
 
 def _block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice, scale: float) -> Tensor:
-    logits = (hidden @ weight[block].to(hidden.dtype).T).float()
+    logits = product(hidden, weight[block].to(hidden.dtype).T).float()
     if bias is not None:
         logits += bias[block]
     return logits if scale == 1 else logits.mul_(scale)
@@ -112,7 +114,7 @@ class _FusedHead(torch.autograd.Function):
                 if to_bias is not None:
                     to_bias[block] = to_logits.sum(0)
                 to_logits = to_logits.to(hidden.dtype)
-                to_hidden += to_logits @ weight[block].to(hidden.dtype)
+                to_hidden += product(to_logits, weight[block].to(hidden.dtype))
                 if to_weight is not None:
-                    to_weight[block] = to_logits.T @ hidden
+                    to_weight[block] = product(to_logits.T, hidden)
         return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None, None

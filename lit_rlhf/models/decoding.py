@@ -11,9 +11,9 @@ from lit_rlhf.errors import require
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
 from lit_rlhf.models.head import Reading, is_fusable, read, score_actions
+from lit_rlhf.models.kernels import packed_weights
 from lit_rlhf.models.stopping import completes_stop_string, end_tokens
 from lit_rlhf.models.text import text_ids
-from lit_rlhf.models.thin import packed_weights
 from lit_rlhf.types import Context, Rollout
 
 # Asking a GPU which rows have finished stalls it, so it is asked only this often.

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.activations import NewGELUActivation
 from transformers.utils import logging as transformers_logging
 
 from lit_rlhf.checkpoint import KEY, read_checkpoint, require_known_format
 from lit_rlhf.errors import UserError, first_line, require
 from lit_rlhf.files import explaining_failure
+from lit_rlhf.models.kernels import use_fast_kernels
 from lit_rlhf.models.sources import Source
 
 SETTINGS_VERSION = 1
@@ -67,7 +67,7 @@ class Pretrained:
             f"{self.name} has no weights for {', '.join(lacking[:3])}, so as a {type(model).__name__} it would "
             "give random results. Name a model that was trained for this job.",
         )
-        _fuse_activations(model)
+        use_fast_kernels(model)
         return model.eval()
 
 
@@ -165,11 +165,3 @@ def _explaining(name: str) -> Iterator[None]:
 def _options(source: Source) -> dict[str, Any]:
     revision = {"revision": source.fingerprint} if source.on_hub else {}
     return {"trust_remote_code": source.trust_remote_code, **revision}
-
-
-def _fuse_activations(model: nn.Module) -> None:
-    """Swap GPT-2's GELU, written as eight tensor operations, for torch's single kernel of the same formula."""
-    for module in model.modules():
-        for name, child in module.named_children():
-            if type(child) is NewGELUActivation:
-                setattr(module, name, nn.GELU(approximate="tanh"))

@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from lit_rlhf.models import thin
+from lit_rlhf.functional import products
 from lit_rlhf.models.actor import Sampling
 from tests import tiny
 
@@ -43,9 +43,11 @@ def test_an_architecture_takes_just_the_fast_paths_that_fit_it(kind, model, acto
     assert (actor.fused_head, actor.packer.fits, actor.cached) == CAUSAL[kind]
 
 
-@pytest.mark.parametrize("samples", [1, 3])
+@pytest.mark.parametrize(("samples", "onednn"), [(1, False), (3, False), (3, True)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_log_probabilities_and_gradients(kind, samples, model, actor_at):
+def test_log_probabilities_and_gradients(kind, samples, onednn, model, actor_at, monkeypatch):
+    if onednn:
+        monkeypatch.setattr(products, "MIN_WEIGHTS", 1)
     actor, plain = actor_at(model(kind)), plain_model(model(kind), kind)
     contexts = [actor.encode(prompt) for prompt in ["so", *tiny.prompts(4)] for _ in range(samples)]
     rollout = actor.sample(contexts, range(len(contexts)), Sampling(0.7))
@@ -66,7 +68,7 @@ def test_log_probabilities_and_gradients(kind, samples, model, actor_at):
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_output(kind, packed_weights, model, actor_at, monkeypatch):
     if packed_weights:
-        monkeypatch.setattr(thin, "MIN_ELEMENTS", 1)
+        monkeypatch.setattr(products, "MIN_WEIGHTS", 1)
     actor, plain = actor_at(model(kind)), plain_model(model(kind), kind)
     contexts = [actor.encode(prompt) for prompt in ["so", *tiny.prompts(4)]]
     for context, actions in zip(contexts, actor.greedy(contexts).action_lists(), strict=True):

@@ -1,0 +1,40 @@
+import pytest
+import torch
+from torch.nn import functional
+
+from lit_rlhf.functional import products
+
+pytestmark = pytest.mark.skipif(not products.suits_onednn(torch.empty(512, 512)), reason="needs oneDNN")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("with_bias", [False, True])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_linear_equals_torch_in_double_precision(transposed, with_bias, frozen):
+    torch.manual_seed(0)
+    stored = torch.randn((260, 300) if transposed else (300, 260))
+    leaves = [torch.randn(5, 3, 260), stored, *([torch.randn(300)] if with_bias else [])]
+    upstream = torch.randn(3, 5, 300)
+
+    def run(linear, dtype):
+        inputs, weight, *bias = own = [leaf.to(dtype, copy=True).requires_grad_() for leaf in leaves]
+        weight.requires_grad_(not frozen)
+        output = linear(inputs.transpose(0, 1), weight.T if transposed else weight, *bias)
+        (output * upstream).sum().backward()
+        return output, [leaf.grad for leaf in own]
+
+    fast, plain = run(products.linear, torch.float32), run(functional.linear, torch.float64)
+    assert type(fast[0].grad_fn).__name__ == "_LinearBackward"
+    torch.testing.assert_close(fast, plain, check_dtype=False, atol=1e-4, rtol=1e-5)
+
+
+def test_strided_operands():
+    torch.manual_seed(0)
+    left, right = torch.randn(600, 20).T[:, ::2], torch.randn(700, 600)[100:400, ::2]
+    expected = left.double() @ right.double()
+    torch.testing.assert_close(products.product(left, right).double(), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_autocast_keeps_its_own_precision():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert products.linear(torch.ones(16, 300), torch.ones(300, 300)).dtype == torch.bfloat16
