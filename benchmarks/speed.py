@@ -1,0 +1,191 @@
+"""Seconds per iteration of four workloads, beside TRL's trainers and the arithmetic limit.
+
+  python benchmarks/speed.py --json
+  python benchmarks/speed.py --workloads rloo --sides ours --rounds 1 --profile
+
+docs/performance.md gives the method.
+"""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import torch
+from transformers import AutoTokenizer
+
+from benchmarks.console import add_settings, add_threads, machine, positive, script_parser, spread, table
+from benchmarks.timing.flops import Shape, iteration_flops
+from benchmarks.timing.meter import require_work, timed_seconds
+from benchmarks.timing.sizes import SIZES, make_workload
+from benchmarks.timing.workloads import Workload, real_pairs
+from benchmarks.trl_environments import TRL, TRL_WITH_PPO, trl_python
+from benchmarks.workers import call
+
+WORKLOADS = ("ppo", "ppo_shared", "rloo", "reward", "reward_hh")
+SIDES = {
+    "ours": "lit-rlhf",
+    "trl": "TRL",
+    "trl_tuned": "TRL, tuned allocator",
+    "trl_sorted": "TRL, tuned allocator, sorted micro-batches",
+}
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2147483647"}
+HH_FILE = "hh_rlhf/harmless-base/test.jsonl.gz"
+
+Results = dict[tuple[str, str], list[dict[str, Any]]]  # by (workload, side), one a round
+
+
+def parse() -> argparse.Namespace:
+    parser = script_parser(__doc__)
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all; reward_hh needs --data")
+    add("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="trl_sorted applies to reward models")
+    add("--rounds", type=positive, default=2, help="processes a side (default: 2)")
+    add("--iterations", type=positive, help="timed in each process (default: 1; cuda: 5)")
+    add("--warmup", type=positive, default=1, help="iterations before those (default: 1)")
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--size", choices=SIZES, help="default: the device's. tiny only tries the script")
+    add("--data", type=Path, metavar="FOLDER", help=f"holds {HH_FILE}")
+    add("--profile", nargs="?", const="operators", choices=("operators", "shapes"), help="of our side")
+    add("--json", action="store_true", help="end with one line of JSON, in seconds per iteration")
+    add_threads(parser)
+    add_settings(parser, "--ours", "options for our modules, such as micro_batch_size=8")
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    options.size = options.size or ("gpu" if on_gpu else "cpu")
+    options.iterations = options.iterations or (5 if on_gpu else 1)
+    options.workloads = options.workloads or WORKLOADS[: 5 if options.data else 4]
+    if on_gpu and not torch.cuda.is_available():
+        parser.error("--device cuda: torch finds no GPU")
+    if "reward_hh" in options.workloads and not (options.data and (options.data / HH_FILE).is_file()):
+        parser.error(f"reward_hh needs --data FOLDER, with {HH_FILE} in it")
+    return options
+
+
+def build(name: str, options: argparse.Namespace) -> Workload:
+    size = SIZES[options.size]
+    workload = make_workload(name.removesuffix("_hh"), size, options.warmup + options.iterations)
+    workload = replace(workload, warmup=options.warmup, device=options.device)
+    if name == "reward_hh":
+        tokenizer = AutoTokenizer.from_pretrained(workload.scorer)
+        pairs, share = real_pairs(tokenizer, options.data / HH_FILE, size.longest_real_pair)
+        print(f"reward_hh draws from the {share:.0%} of pairs with at most {size.longest_real_pair} tokens.")
+        workload = replace(workload, rows=pairs[: len(workload.rows)])
+    if workload.method == "reward":
+        timed = workload.rows[workload.warmup * workload.batch :]
+        lengths = [len(row[ids]) for row in timed for ids in ("chosen_ids", "rejected_ids")]
+        print(
+            f"{name}: prompt and response average {sum(lengths) / len(lengths):.0f} tokens, up to {max(lengths)}."
+        )
+    return workload
+
+
+def run_of(name: str, side: str) -> tuple[str, str] | None:
+    """The run that gives this side's figure. TRL has no shared trunk, so its one PPO run serves both."""
+    if side == "trl_sorted" and not name.startswith("reward"):
+        return None
+    return ("ppo" if name == "ppo_shared" and side != "ours" else name), side
+
+
+def run_side(side: str, workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
+    if side == "ours":
+        request = replace(workload, options=dict(options.ours), profile=options.profile)
+        result = call("benchmarks.timing.ours", asdict(request), options.threads)
+    else:
+        python = trl_python(TRL_WITH_PPO if workload.method == "ppo" else TRL)
+        request = replace(
+            workload, options={"micro_batch": workload.batch // 4} if side == "trl_sorted" else {}
+        )
+        variables = {} if side == "trl" else TUNED_ALLOCATOR
+        result = call("benchmarks.timing.theirs", asdict(request), options.threads, python, variables)
+    require_work(SIDES[side], result, workload, options.threads)
+    return result
+
+
+def measure(options: argparse.Namespace) -> tuple[dict[str, Workload], Results, dict[str, float]]:
+    runs = (run_of(name, side) for name in options.workloads for side in options.sides)
+    results: Results = {run: [] for run in runs if run}
+    names = dict.fromkeys([*options.workloads, *(name for name, _ in results)])
+    workloads = {name: build(name, options) for name in names}
+    peaks: dict[str, float] = {}
+    for index in range(options.rounds):
+        for library, peak in call("benchmarks.timing.peak", options.device, options.threads).items():
+            peaks[library] = max(peaks.get(library, 0), peak)
+        # Every second round runs backwards, so that a drift in the machine's speed favours no side.
+        for name, side in reversed(results) if index % 2 else results:
+            results[name, side].append(result := run_side(side, workloads[name], options))
+            print(f"round {index + 1}, {name}, {side}: {spread(timed_seconds(result))} s", file=sys.stderr)
+    return workloads, results, peaks
+
+
+def summarise(
+    name: str, workload: Workload, results: Results, peak: float
+) -> tuple[dict[str, float], list[list[str]]]:
+    """Median seconds by side and at the limit, and the table's rows."""
+    runs = {side: results[run] for side in SIDES if (run := run_of(name, side)) in results and run}
+    times = {side: [each for result in runs[side] for each in timed_seconds(result)] for side in runs}
+    memory = {side: max(result["peak_memory"] for result in runs[side]) for side in runs}
+    shape = Shape.of(workload.policy)
+    timed = range(workload.warmup, workload.iterations)
+    flops = median(iteration_flops(workload, shape, index) for index in timed)
+    seconds = {side: median(times[side]) for side in runs}
+    rows = [
+        [
+            name,
+            SIDES[side],
+            spread(times[side], 2 if seconds[side] > 1 else 3),
+            f"{seconds[side] / seconds['ours']:.2f}×" if "ours" in runs else "",
+            f"{flops / peak / seconds[side]:.0%}",
+            f"{memory[side] / 1e9:.2f}",
+            f"{memory['ours'] / memory[side]:.0%}" if "ours" in runs else "",
+        ]
+        for side in runs
+    ]
+    rows.append([name, f"limit ({flops / 1e9:,.0f} GFLOP)", f"{flops / peak:.3f}", "", "100%", "", ""])
+    return {**seconds, "limit": flops / peak}, rows
+
+
+def show_our_insides(results: Results) -> None:
+    for (name, side), rounds in results.items():
+        if side == "ours":
+            if "profile" in rounds[-1]:
+                print(f"Profile of {name}, whose times include the profiler's:\n{rounds[-1]['profile']}")
+            laps = [lap["phases"] for result in rounds for lap in result["timed"]]
+            phases = (f"{phase} {median(lap[phase] for lap in laps):.2f}" for phase in laps[0])
+            held = " ".join(f"{lap['memory'] / 1e9:.2f}" for lap in rounds[-1]["laps"])
+            print(f"Our seconds in {name}: {', '.join(phases)}. GB of RAM after each iteration: {held}")
+
+
+def main() -> None:
+    options = parse()
+    workloads, results, peaks = measure(options)
+    summaries = {
+        name: summarise(name, workloads[name], results, max(peaks.values())) for name in options.workloads
+    }
+    show_our_insides(results)
+    header = ["Workload", "Side", "Seconds (range)", "Over ours", "Of the peak", "Memory, GB", "Ours of it"]
+    print(table(header, (row for _, rows in summaries.values() for row in rows)))
+    gpu = f"{torch.cuda.get_device_name()}, " if options.device == "cuda" else ""
+    print(f"{gpu}{machine(options.threads)}, TRL {TRL} ({TRL_WITH_PPO} for PPO). fp32, size {options.size}.")
+    print(
+        f"Each side: {options.rounds} × {options.iterations} timed iterations, with equal tokens and updates."
+    )
+    print(
+        "Matrix-product peak:", ", ".join(f"{name} {peak / 1e9:,.0f} GFLOP/s" for name, peak in peaks.items())
+    )
+    if options.json:
+        keys = ("ours", "trl", "trl_tuned", "limit")
+        print(
+            json.dumps(
+                {name: {k: each[k] for k in keys if k in each} for name, (each, _) in summaries.items()}
+            )
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The speed benchmark's own logic, with no TRL and no timing."""
+
+from dataclasses import replace
+from statistics import fmean
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from benchmarks.timing import ours
+from benchmarks.timing.flops import Shape, iteration_flops
+from benchmarks.timing.meter import require_work
+from benchmarks.timing.sizes import SIZES, make_workload
+from benchmarks.timing.workloads import Workload, long_tail
+
+# A token costs 24 × 2² = 96 in the layer, 4 × 2 = 8 for each token that it attends to, and 40 in the head.
+SHAPE = Shape(layers=1, width=2, vocabulary=10)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    return lambda method: make_workload(method, SIZES["tiny"], 2, cache=cache)
+
+
+def test_flops_of_the_policies_by_hand():
+    one = Workload("rloo", "", "", [], batch=1, prompt_tokens=2, new_tokens=2)
+    # The policy reads the prompt once and each response's first token, at positions 1, 2, 3 and 3.
+    assert iteration_flops(replace(one, samples=2), SHAPE) == 5 * (4 * 96 + 9 * 8 + 4 * 40)
+    values, reward = 3 * 96 + 6 * 8, 4 * 96 + 10 * 8
+    shared = 5 * ((2 + 6) * (values + 2 * 40) + reward)
+    ppo = replace(one, batch=5, epochs=2, minibatches=2)
+    assert iteration_flops(replace(ppo, method="ppo_shared"), SHAPE) == shared
+    assert iteration_flops(replace(ppo, method="ppo"), SHAPE) == shared + 5 * (1 + 6) * values
+
+
+def test_flops_of_a_pair_count_its_prompt_once():
+    pairs = [
+        {"chosen_ids": [7], "rejected_ids": [8]},
+        {"chosen_ids": [1, 2, 3], "rejected_ids": [1, 2, 4, 5]},
+    ]
+    workload = Workload("reward", "", "", pairs, batch=1)
+    assert iteration_flops(workload, SHAPE, 1) == 3 * (5 * 96 + (1 + 2 + 3 + 3 + 4) * 8)
+
+
+def test_flops_equal_what_torch_counts(tiny):
+    folder = tiny("rloo").policy
+    model, shape = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), Shape.of(folder)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 5, dtype=torch.long))
+    masked = shape.layers * 4 * shape.width * 10  # plain attention also computes the 10 pairs that it hides
+    assert counter.get_total_flops() == shape.trunk(2, [3]) + shape.head(5) + masked
+
+
+def test_the_long_tail_is_as_stated():
+    lengths = long_tail(32, 128)
+    assert (round(fmean(lengths)), max(lengths)) == (40, 128)
+
+
+@pytest.mark.parametrize(
+    ("method", "sequences", "tokens", "updates"),
+    [
+        ("ppo", 16, 16 * 11, 4),
+        ("ppo_shared", 16, 16 * 11, 4),
+        ("rloo", 8, 8 * 11, 1),
+        ("reward", 16, 16 * 4 + sum(long_tail(16, 16)), 1),
+    ],
+)
+def test_our_side_does_the_work(tiny, method, sequences, tokens, updates):
+    workload = tiny(method)
+    result = ours.run(workload)
+    assert result["timed"][0]["work"] == {"sequences": sequences, "tokens": tokens, "updates": updates}
+    require_work("ours", result, workload, torch.get_num_threads())
+
+
+@pytest.mark.parametrize("shortcut", [{"max_new_tokens": 5}, {"epochs": 1}, {"minibatches": 1}])
+def test_a_side_that_does_less_is_refused(tiny, shortcut):
+    workload = tiny("ppo_shared")
+    result = ours.run(replace(workload, options=shortcut))
+    with pytest.raises(SystemExit, match="other work"):
+        require_work("ours", result, workload, torch.get_num_threads())
+
+
+def test_other_threads_or_precision_are_refused(tiny):
+    workload, threads = tiny("reward"), torch.get_num_threads()
+    with pytest.raises(SystemExit, match="threads"):
+        require_work("ours", ours.run(workload), workload, threads + 1)
+    with torch.autocast("cpu"):
+        result = ours.run(workload)
+    with pytest.raises(SystemExit, match="autocast"):
+        require_work("ours", result, workload, threads)
