@@ -43,6 +43,13 @@ CASES = {
         {**_SCST, "rewards": _STEERED_REWARDS},
         _steering("bandit_weighted"),
     ),
+    # The starting model is a tuned adapter, so the reference swaps weights on the policy's own shards.
+    "ppo-lora": (
+        "PPOPolicy",
+        "llama+adapter",
+        {**_PPO, "lora": True, "critic": "separate", "rewards": _STEERED_REWARDS},
+        _steering("bandit_weighted")[:1],
+    ),
     "supervised": ("SupervisedPolicy", "gpt2", {"max_new_tokens": 5}, []),
     "reward-encoder": ("RewardModel", "bert", {"normalize_samples": 8, "normalize_check": True}, []),
     "reward-decoder": ("RewardModel", "gpt2", {"normalize_samples": 8}, []),
@@ -52,6 +59,8 @@ CASES = {
 def config_of(case, model):
     """11 training rows in batches of 3 make ragged shares, a short last batch and a second epoch."""
     module, kind, options, callbacks = deepcopy(CASES[case])
+    kind, _, adapted = kind.partition("+")
+    pretrained = tiny.save_adapter("tuned", model(kind)) if adapted else model(kind)
     rows = tiny.labels(14) if module == "RewardModel" else tiny.demonstrations(14)
     return {
         "module": module,
@@ -59,7 +68,7 @@ def config_of(case, model):
         "save_every": 1,
         "write_report": False,
         "model": {
-            "pretrained": model(kind),
+            "pretrained": pretrained,
             "lr": 0.01,
             "schedule": "linear",
             "micro_batch_size": 2,

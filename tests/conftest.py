@@ -34,6 +34,17 @@ def model(tmp_path_factory):
     return get
 
 
+@pytest.fixture(scope="session")
+def peft():
+    """peft itself, to check ours against. Left alone, it would import bitsandbytes, which then calls the hub."""
+    from lit_rlhf.models.quantization import import_bitsandbytes
+
+    import_bitsandbytes()
+    import peft
+
+    return peft
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test works in its own folder, and leaves no seed or warning filter behind."""

@@ -201,5 +201,5 @@ def assert_same_run(first, second):
         torch.testing.assert_close(one["state_dict"], other["state_dict"], rtol=0, atol=0)
         moments = [each["optimizer_states"][0]["state"] for each in (one, other)]
         torch.testing.assert_close(*moments, rtol=0, atol=0)
-    weights = [(run / "export" / "model.safetensors").read_bytes() for run in (first, second)]
+    weights = [next(run.glob("export/*model.safetensors")).read_bytes() for run in (first, second)]
     assert weights[0] == weights[1]

@@ -2,7 +2,10 @@
 
 import importlib
 
-for name in ["tests.harness", "tests.tiny", "lit_rlhf.cli.lightning", "torch._dynamo"]:
+from lit_rlhf.models.quantization import import_bitsandbytes
+
+import_bitsandbytes()
+for name in ["peft", "tests.harness", "tests.tiny", "lit_rlhf.cli.lightning", "torch._dynamo"]:
     importlib.import_module(name)
 for name in ["ppo", "scst", "supervised", "reward_model"]:
     importlib.import_module(f"lit_rlhf.modules.{name}")

@@ -7,6 +7,8 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 
+from lit_rlhf.models.quantization import import_bitsandbytes
+
 SPECIALS = ["<pad>", "<s>", "</s>", "<unk>"]
 WORDS = ["good", "bad", "the", "film", "was", "a", "very", "plot", "and", "is", "so", "."]
 PAD, BOS, EOS = 0, 1, 2
@@ -93,6 +95,21 @@ def make_model(kind, auto_class=None, seed=0, **overrides):
 def save_model(folder, kind, auto_class=None, seed=0, tokenizer=None, **overrides):
     make_model(kind, auto_class, seed, **overrides).save_pretrained(folder)
     (tokenizer or make_tokenizer(_TEMPLATES.get(kind))).save_pretrained(folder)
+    return str(folder)
+
+
+def save_adapter(folder, base, auto_class="AutoModelForCausalLM", seed=1, **options):
+    """A LoRA adapter far from zero, with dropout, written by peft alone."""
+    import_bitsandbytes()
+    import peft
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(**{"r": 2, "lora_dropout": 0.5, "target_modules": "all-linear", **options})
+    adapted = peft.get_peft_model(getattr(transformers, auto_class).from_pretrained(base), config)
+    for weight in adapted.parameters():
+        if weight.requires_grad:
+            torch.nn.init.normal_(weight, std=0.1)
+    adapted.save_pretrained(folder)
     return str(folder)
 
 

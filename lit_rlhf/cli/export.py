@@ -1,4 +1,4 @@
-"""`export`: a checkpoint as a plain Hugging Face folder."""
+"""`export`: a checkpoint as a plain Hugging Face or peft folder."""
 
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from lit_rlhf.terminal import printable
 
 
 def main(arguments: list[str]) -> None:
-    parser = command_parser("export", "Write a model as a folder that transformers' from_pretrained loads.")
+    parser = command_parser("export", "Write a model as a folder that transformers loads, or peft for LoRA.")
     parser.add_argument(
         "model", help="a checkpoint, a run's folder, or checkpoints/<config> for its newest run"
     )
     parser.add_argument("--output", type=Path, required=True, help="a new or empty folder")
+    parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into its base model")
     parser.add_argument("--critic", action="store_true", help="write a PPO run's value model")
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")
     options = parser.parse_args(arguments[1:])
@@ -28,5 +29,5 @@ def main(arguments: list[str]) -> None:
     from lit_rlhf.models.sources import Sources
 
     source = Sources(options.trust_remote_code).resolve(options.model)
-    export(source, output.resolve(), critic=options.critic)
+    export(source, output.resolve(), critic=options.critic, merge=options.merge)
     print(printable(f"Wrote {source.location} to {output}."))

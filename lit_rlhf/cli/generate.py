@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
@@ -23,6 +24,7 @@ def add_sampling_options(parser: argparse.ArgumentParser, num_samples: int) -> N
     parser.add_argument("--top_k", type=int, help="sample among the k likeliest tokens")
     parser.add_argument("--top_p", type=float, help="sample among the likeliest tokens that hold this share")
     parser.add_argument("--prompt_template", help="text around {prompt} (default: as the model was tuned)")
+    parser.add_argument("--system_prompt", help="opens each conversation (default: as the model was tuned)")
     parser.add_argument(
         "--chat", action="store_true", default=None, help="put plain prompts in the chat template"
     )
@@ -59,7 +61,8 @@ def responses(
         f"{options.model} is an encoder that has not been trained to select words, so it cannot answer. "
         "Name a language model or a trained run.",
     )
-    names = ("max_new_tokens", "max_prompt_tokens", "prompt_template", "chat")
+    pretrained = replace(pretrained, quantize=options.quantize, device=device)
+    names = ("max_new_tokens", "max_prompt_tokens", "prompt_template", "system_prompt", "chat")
     settings = {name: getattr(options, name) for name in names}
     actor = load_actor(pretrained, getattr(torch, options.dtype), **settings).to(device)
     if cut := sum(actor.encode(prompt).truncated for prompt in prompts):

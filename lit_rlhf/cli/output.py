@@ -19,6 +19,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
         "--device", default="auto", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)"
     )
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    parser.add_argument(
+        "--quantize", choices=("8bit", "4bit", "none"), help="default: as an adapter was trained, or none"
+    )
     parser.add_argument("--batch_size", type=int, default=32, help="rows per pass")
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with a model")
 

@@ -36,12 +36,11 @@ def load_judge(
     from lit_rlhf.rewards.calling import TrainerState
     from lit_rlhf.rewards.panel import RewardPanel
 
+    held = {"dtype": options.dtype, "quantize": options.quantize}
     if options.label is None:
-        panel = RewardPanel(LearnedReward(name, options.reads, dtype=options.dtype))
+        panel = RewardPanel(LearnedReward(name, options.reads, **held))
     else:
-        panel = RewardPanel(
-            Classifier(name, options.label, reads=options.reads or "joined", dtype=options.dtype)
-        )
+        panel = RewardPanel(Classifier(name, options.label, reads=options.reads or "joined", **held))
     panel.load(Sources(options.trust_remote_code), choose_device(options.device))
     return lambda examples, texts: (
         panel.score(examples, texts, [[]] * len(texts), TrainerState()).values[:, 0].tolist()

@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that plain transformers loads."""
+"""From a checkpoint to a folder that plain transformers loads, or peft if it is an adapter."""
 
 import shutil
 from dataclasses import asdict, replace
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, GenerationConfig
 
 from lit_rlhf.checkpoint import KEY, read_checkpoint
@@ -22,41 +22,56 @@ from lit_rlhf.models.loading import (
     open_stored,
     quiet_transformers,
 )
-from lit_rlhf.models.scorer import load_scorer
+from lit_rlhf.models.lora import NOTES, write_adapter
+from lit_rlhf.models.scorer import ScorerSettings, load_scorer
 from lit_rlhf.models.sources import Source
 
 _CARD = """---
-library_name: transformers
+library_name: {library}
 tags: [lit-rlhf]
 ---
 
 {summary}
 
-Load it with `{loader}.from_pretrained(folder)` and `AutoTokenizer.from_pretrained(folder)`.
+Load it with `{call}` and `AutoTokenizer.from_pretrained(folder)`.
 {notes}
 """
+_POLICY, _REWARD_MODEL = "A policy tuned with lit-rlhf.", "A reward model trained with lit-rlhf."
 
 
-def export(source: Source, folder: Path, *, critic: bool = False) -> None:
-    """Write the model, or with `critic` a PPO run's value model. `folder` appears only once it is complete."""
+def export(source: Source, folder: Path, *, critic: bool = False, merge: bool = False) -> None:
+    """Write the model, or with `critic` a PPO run's value model. `folder` appears only once it is complete.
+
+    An adapter is written as one, unless `merge` folds it into its base. A critic is always merged.
+    """
     with replacing_folder(folder) as partial, quiet_transformers():
         try:
             if critic:
                 _write_critic(source, partial)
-            elif "scorer" in (pretrained := open_pretrained(source)).settings:
-                _write_scorer(pretrained, partial)
+            elif (pretrained := open_pretrained(source)).adapter is not None and not merge:
+                _write_adapter(pretrained, partial)
             else:
-                _write_actor(pretrained, partial)
+                (_write_scorer if "scorer" in pretrained.settings else _write_actor)(
+                    _plain(pretrained), partial
+                )
         except SafetensorError as error:
             raise OSError(str(error)) from error
         for weights in partial.glob("*.safetensors"):  # written for their owner alone, whatever the umask
-            shutil.copymode(partial / "config.json", weights)
+            shutil.copymode(partial / "README.md", weights)
+
+
+def _plain(pretrained: Pretrained) -> Pretrained:
+    require(
+        not pretrained.comes_quantized,
+        f"{pretrained.name} rests on weights that were published quantised, which cannot be written as plain ones.",
+    )
+    return replace(pretrained, plain=True)
 
 
 def _dtype(pretrained: Pretrained) -> Any:
     """The precision that the weights were trained in, as `from_pretrained` takes it."""
-    floats = (tensor.dtype for tensor in (pretrained.weights or {}).values() if tensor.is_floating_point())
-    return next(floats, "auto")
+    weights = pretrained.adapter.weights if pretrained.adapter else pretrained.weights or {}
+    return next((tensor.dtype for tensor in weights.values() if tensor.is_floating_point()), "auto")
 
 
 def _write(model: Any, pretrained: Pretrained, folder: Path, loader: Any, summary: str, notes: str) -> None:
@@ -68,43 +83,81 @@ def _write(model: Any, pretrained: Pretrained, folder: Path, loader: Any, summar
     if generation_config is not None:
         generation_config.to_json_file(folder / "generation_config.json")
     pretrained.tokenizer.save_pretrained(folder)
-    (folder / "README.md").write_text(_CARD.format(summary=summary, loader=loader.__name__, notes=notes))
+    call = f"{loader.__name__}.from_pretrained(folder)"
+    (folder / "README.md").write_text(
+        _CARD.format(library="transformers", summary=summary, call=call, notes=notes)
+    )
+
+
+def _actor_notes(pretrained: Pretrained, file: str) -> str:
+    notes = f"`{KEY}` in {file} records the prompt template and the limits that it was tuned with."
+    if actor_class(pretrained).auto_class is AutoModelForTokenClassification:
+        return f"{notes} Split the text at white space, and keep a word if its first token is labelled KEEP."
+    return f"{notes} It was tuned on samples from the full softmax: `generate(do_sample=True, top_k=0)`."
 
 
 def _write_actor(pretrained: Pretrained, folder: Path) -> None:
-    loader = actor_class(pretrained).auto_class
-    model = pretrained.load(loader, _dtype(pretrained))
-    notes = f"`{KEY}` in config.json records the prompt template and the limits that it was tuned with."
-    if model.can_generate():
-        notes += " It was tuned on samples from the full softmax: `generate(do_sample=True, top_k=0)`."
-    else:
-        notes += " Split the text at white space, and keep a word if its first token is labelled KEEP."
-    _write(model, pretrained, folder, loader, "A policy tuned with lit-rlhf.", notes)
+    classifies = pretrained.adapter is not None and pretrained.adapter.config.get("task_type") == "SEQ_CLS"
+    loader = AutoModelForSequenceClassification if classifies else actor_class(pretrained).auto_class
+    summary, notes = (
+        ("A classifier.", "") if classifies else (_POLICY, _actor_notes(pretrained, "config.json"))
+    )
+    _write(pretrained.load(loader, _dtype(pretrained)), pretrained, folder, loader, summary, notes)
 
 
 @torch.no_grad()
-def _write_scorer(pretrained: Pretrained, folder: Path) -> None:
-    """Fold the gain and the bias into the head, as far as the head has room for them."""
-    scorer = load_scorer(pretrained, _dtype(pretrained))
-    model, settings = scorer.model, scorer.settings
-    head = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1][
-        -1
-    ]
-    head.weight.mul_(settings.gain)
-    if head.bias is not None:
-        head.bias.mul_(settings.gain).add_(settings.bias)
-    left = replace(settings, gain=1.0, bias=settings.bias if head.bias is None else 0.0)
-    model.config.update({KEY: {"format_version": SETTINGS_VERSION, "scorer": asdict(left)}})
+def _fold_scale(settings: ScorerSettings, weight: Tensor, bias: Tensor | None, file: str) -> tuple[dict, str]:
+    """Fold the gain and the bias into the head, as far as it has room. Returns what is left, and notes on it."""
+    weight.mul_(settings.gain)
+    if bias is not None:
+        bias.mul_(settings.gain).add_(settings.bias)
+    left = replace(settings, gain=1.0, bias=settings.bias if bias is None else 0.0)
     notes = {
         "pair": "Score `tokenizer(prompt, response)`.",
         "response": "Score `tokenizer(response)`.",
     }.get(str(left.reads), "Score `tokenizer(prompt + response)`, or a conversation in the chat template.")
-    if head.bias is None:
-        notes += (
-            f" This head has no bias: add {left.bias!r} (`{KEY}.scorer.bias` in config.json) to its output."
+    if bias is None:
+        notes += f" This head has no bias: add {left.bias!r} (`{KEY}.scorer.bias` in {file}) to its output."
+    return {"format_version": SETTINGS_VERSION, "scorer": asdict(left)}, notes
+
+
+def _write_scorer(pretrained: Pretrained, folder: Path) -> None:
+    scorer = load_scorer(pretrained, _dtype(pretrained))
+    model = scorer.model
+    heads = [layer for layer in model.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1]
+    settings, notes = _fold_scale(scorer.settings, heads[-1].weight, heads[-1].bias, "config.json")
+    model.config.update({KEY: settings})
+    _write(model, pretrained, folder, AutoModelForSequenceClassification, _REWARD_MODEL, notes)
+
+
+def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
+    """Without loading the base, for which there may be no room beside a run that has just ended."""
+    assert pretrained.adapter is not None
+    weights = {key: tensor.clone() for key, tensor in pretrained.adapter.weights.items()}
+    adapter, labels = replace(pretrained.adapter, weights=weights), pretrained.config.id2label
+    loader = actor_class(pretrained).auto_class.__name__
+    settings = {"format_version": SETTINGS_VERSION, **pretrained.settings}
+    summary, notes, arguments = _POLICY, _actor_notes(pretrained, NOTES), ""
+    if adapter.config.get("task_type") == "SEQ_CLS":
+        loader, arguments = "AutoModelForSequenceClassification", f", num_labels={len(labels)}"
+        summary, notes = "A classifier.", ""
+    if "scorer" in settings:
+        (head,) = (key for key in weights if "lora_" not in key and weights[key].shape[:-1] == (1,))
+        bias, scale = weights.get(head.removesuffix("weight") + "bias"), ScorerSettings(**settings["scorer"])
+        summary, (settings, notes) = _REWARD_MODEL, _fold_scale(scale, weights[head], bias, NOTES)
+    write_adapter(adapter, {KEY: settings, "id2label": labels}, folder)
+    pretrained.tokenizer.save_pretrained(folder)
+    summary += f" It is a LoRA adapter for {adapter.base.location}."
+    if adapter.quantize:
+        summary += (
+            f" That model was held in {adapter.quantize} (bitsandbytes; NF4 for 4 bits) during training."
         )
-    loader = AutoModelForSequenceClassification
-    _write(model, pretrained, folder, loader, "A reward model trained with lit-rlhf.", notes)
+    if adapter.base.is_checkpoint:
+        summary += (
+            " peft cannot read a checkpoint: export it, and pass that model to `PeftModel.from_pretrained`."
+        )
+    call = f"peft.{loader.replace('Auto', 'AutoPeft')}.from_pretrained(folder{arguments})"
+    (folder / "README.md").write_text(_CARD.format(library="peft", summary=summary, call=call, notes=notes))
 
 
 @torch.no_grad()
@@ -114,7 +167,7 @@ def _write_critic(source: Source, folder: Path) -> None:
         "critic" in checkpoint[KEY]["models"],
         f"{source.location} has no critic: name a PPO run or checkpoint.",
     )
-    pretrained = open_stored(checkpoint, source.location, "critic", source.trust_remote_code)
+    pretrained = _plain(open_stored(checkpoint, source.location, "critic", source.trust_remote_code))
     prefix = checkpoint[KEY]["models"]["critic"]["prefix"].removesuffix("model.") + "value_head."
     head = {name: checkpoint["state_dict"][prefix + name].clone() for name in ("weight", "bias")}
     config = pretrained.config

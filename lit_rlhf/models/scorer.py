@@ -49,7 +49,7 @@ class Scorer(nn.Module):
         self.model = model
         self.tokenizer = tokenizer
         # transformers gives decoders, and only them, a per-token head named `score`.
-        self.packer = Packer(model) if isinstance(getattr(model, "score", None), nn.Linear) else None
+        self.packer = Packer(model) if isinstance(getattr(model, "score", None), nn.Module) else None
         self.settings = replace(settings, reads=settings.reads or ("joined" if self.packer else "pair"))
 
     @property

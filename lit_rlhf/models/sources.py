@@ -1,4 +1,4 @@
-"""What a model's name stands for: a hub model, a Hugging Face folder or a checkpoint."""
+"""What a model's name stands for: a hub model, a Hugging Face or peft folder, or a checkpoint."""
 
 import hashlib
 import re
@@ -13,6 +13,8 @@ from lit_rlhf import runs
 from lit_rlhf.checkpoint import KEY, read_checkpoint
 from lit_rlhf.errors import UserError, first_line, require
 
+ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = ("config.json", ADAPTER_CONFIG)
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -27,6 +29,28 @@ class Source:
     def is_checkpoint(self) -> bool:
         return not self.on_hub and Path(self.location).is_file()
 
+    def file(self, name: str) -> Path | None:
+        """A file beside the weights, if there is one."""
+        revision = self.fingerprint if self.on_hub else None
+        found = cached_file(
+            self.location, name, revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+        return None if found is None else Path(found)
+
+    def record(self) -> dict[str, Any]:
+        return {"location": self.location, "fingerprint": self.fingerprint, "on_hub": self.on_hub}
+
+    def require_unchanged(self, adapter: str) -> None:
+        """An adapter means nothing on other weights than those that it trained on."""
+        if self.on_hub:
+            return
+        problem = f"{adapter} is an adapter for the model at {self.location}, which"
+        require(Path(self.location).exists(), f"{problem} is no longer there. Put it back.")
+        require(
+            _digest(Path(self.location)) == self.fingerprint,
+            f"{problem} has other weights than when the adapter trained. Put the original back.",
+        )
+
 
 @dataclass
 class Sources:
@@ -36,25 +60,22 @@ class Sources:
     pins: dict[str, dict[str, Any]] = field(default_factory=dict)
     resolved: dict[str, Source] = field(default_factory=dict)
 
-    def resolve(self, name: str | Path) -> Source:
+    def resolve(self, name: str | Path, revision: str | None = None) -> Source:
         name = str(name)
         if name not in self.resolved:
-            self.resolved[name] = self._look_up(name, self.pins.get(name))
+            self.resolved[name] = self._look_up(name, self.pins.get(name), revision)
         return self.resolved[name]
 
     def record(self) -> dict[str, dict[str, Any]]:
-        return {
-            name: {"location": source.location, "fingerprint": source.fingerprint, "on_hub": source.on_hub}
-            for name, source in self.resolved.items()
-        }
+        return {name: source.record() for name, source in self.resolved.items()}
 
-    def _look_up(self, name: str, pin: dict[str, Any] | None) -> Source:
+    def _look_up(self, name: str, pin: dict[str, Any] | None, revision: str | None) -> Source:
         if pin and pin["on_hub"]:
             return Source(name, pin["fingerprint"], True, self.trust_remote_code)
         path = Path(pin["location"] if pin and Path(pin["location"]).exists() else name).expanduser()
         if not name or not path.exists():
-            return Source(name, _hub_commit(name), True, self.trust_remote_code)
-        if path.is_dir() and not (path / "config.json").is_file():
+            return Source(name, _hub_commit(name, revision), True, self.trust_remote_code)
+        if path.is_dir() and not any((path / config).is_file() for config in _CONFIGS):
             best = runs.best_model(path)
             if best is None:
                 raise UserError(f"{name} holds no model: no config.json, no checkpoint and no run.")
@@ -62,12 +83,15 @@ class Sources:
         return Source(str(path.resolve()), _digest(path), False, self.trust_remote_code)
 
 
-def _hub_commit(name: str) -> str:
+def _hub_commit(name: str, revision: str | None) -> str:
     unknown = f"There is no model {name!r}: no such file or folder"
     looks_local = name.endswith(".ckpt") or ("/" in name and name.split("/")[0] == runs.ROOT.name)
     require(_HUB_NAME.fullmatch(name) and not looks_local, f"{unknown}. Check the path.")
     try:
-        return Path(cached_file(name, "config.json")).parent.name
+        whole = cached_file(
+            name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False
+        )
+        return Path(whole or cached_file(name, ADAPTER_CONFIG, revision=revision)).parent.name
     except Exception as error:
         raise UserError(
             f"{unknown}, and the Hugging Face hub did not provide it. Check the name, the network and, for "
@@ -80,7 +104,10 @@ def _digest(path: Path) -> str:
     digest = hashlib.sha256()
     if path.is_file():
         checkpoint = read_checkpoint(path)
-        digest.update(repr(checkpoint[KEY]["models"]["model"]["settings"]).encode())
+        stored = checkpoint[KEY]["models"]["model"]
+        digest.update(repr(stored["settings"]).encode())
+        if "adapter" in stored:
+            digest.update(stored["adapter"]["base"]["fingerprint"].encode())
         for tensor in checkpoint["state_dict"].values():
             digest.update(tensor.reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()

@@ -1,6 +1,6 @@
 """A module that trains an actor: drawing and scoring rollouts with the rows shared over the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from typing import Any
@@ -17,7 +17,7 @@ from lit_rlhf.models.text import Side
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.modules.engine import Opener
 from lit_rlhf.records import Example, Prompt
-from lit_rlhf.types import Context, Rollout, stack_rows
+from lit_rlhf.types import ActorOutput, Context, Rollout, stack_rows
 
 
 class ActorModule(TuningModule):
@@ -121,7 +121,9 @@ class ActorModule(TuningModule):
         return self.actor.replay(self._encode(examples), responses)
 
     @torch.no_grad()
-    def _rescored(self, actor: Actor, rollout: Rollout, temperature: float | None) -> Rollout:
+    def _rescored(
+        self, actor: Callable[..., ActorOutput], rollout: Rollout, temperature: float | None
+    ) -> Rollout:
         """The rollout with the log-probabilities and values of a full pass by `actor`, on every rank."""
 
         def score(rows: list[int]) -> tuple[Tensor, Tensor]:

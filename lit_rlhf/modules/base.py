@@ -17,7 +17,9 @@ from lit_rlhf.checkpoint import FORMAT_VERSION, KEY
 from lit_rlhf.distributed import gathered, placed_like, stash
 from lit_rlhf.errors import require, require_known_format, require_range
 from lit_rlhf.models.actor import ActorSettings
+from lit_rlhf.models.adapting import adapter_of
 from lit_rlhf.models.loading import model_files, open_stored
+from lit_rlhf.models.lora import shape_of
 from lit_rlhf.modules.engine import Engine
 from lit_rlhf.modules.resuming import require_same_on_all_ranks, require_same_run, require_same_weights
 from lit_rlhf.seeding import run_seed, seed_globals
@@ -74,9 +76,13 @@ class TuningModule(Engine):
 
     def _identity(self) -> dict[str, Any]:
         """What must not change when a run resumes."""
+        adapters = list(filter(None, (adapter_of(network.model) for network in self.children())))
         return {
             "seed_everything": self.seed,
             "the starting model (model.pretrained)": self.sources.resolve(self.pretrained).fingerprint,
+            "the model under the starting adapter": [adapter.base.fingerprint for adapter in adapters],
+            "the adapter's shape (model.lora)": [shape_of(adapter.config) for adapter in adapters],
+            "model.quantize": next((adapter.quantize for adapter in adapters if adapter.quantize), "none"),
             "model.optimizer": self.optimizer_name.lower(),
             **self.data.identity(),
         }
@@ -260,10 +266,12 @@ class TuningModule(Engine):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         models = {}
         for part, (attribute, settings) in self._stored_models().items():
+            network = getattr(self, attribute)
             if part not in self._files:
-                network = getattr(self, attribute)
                 self._files[part] = model_files(network.model, network.tokenizer)
             models[part] = {"prefix": f"{attribute}.model.", "files": self._files[part], "settings": settings}
+            if adapter := adapter_of(network.model):
+                models[part]["adapter"] = adapter.record()
         checkpoint["hyper_parameters"] = dict(self.hparams)
         checkpoint[KEY] = {
             "format_version": FORMAT_VERSION,

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,10 @@ from lit_rlhf import internals
 from lit_rlhf.allocator import keep_freed_memory
 from lit_rlhf.distributed import Ranks, ranks_of
 from lit_rlhf.errors import require, require_choice, require_range
+from lit_rlhf.models.adapting import require_continuable
 from lit_rlhf.models.loading import Pretrained, open_pretrained
+from lit_rlhf.models.lora import lora_options
+from lit_rlhf.models.quantization import Quantize, quantized_layers, require_quantize
 from lit_rlhf.models.sharding import checkpoint_blocks, shard
 from lit_rlhf.models.sources import Sources
 from lit_rlhf.modules.optimization import (
@@ -29,10 +33,16 @@ from lit_rlhf.modules.optimization import (
     rate_factor,
 )
 from lit_rlhf.modules.preflight import check_trainer
+from lit_rlhf.modules.resuming import require_same_weights
 from lit_rlhf.strategy import FSDP2Strategy, SafeCheckpointIO
 
 Opener = Callable[[str], Pretrained]
 """Gives a part of the module, `model` or `critic`, from its source or from a checkpoint."""
+
+_UNSHARDABLE = (
+    "A quantised model cannot work with strategy fsdp, which cannot split bitsandbytes' packed weights. "
+    "Use ddp, or set quantize to none."
+)
 
 
 class Engine(LightningModule, ABC):
@@ -43,6 +53,8 @@ class Engine(LightningModule, ABC):
         self,
         pretrained: str | Path,
         *,
+        lora: bool | dict[str, Any] | None = None,
+        quantize: Quantize | None = None,
         lr: float = 1e-5,
         optimizer: str = "adamw",
         optimizer_args: dict[str, Any] | None = None,
@@ -57,6 +69,8 @@ class Engine(LightningModule, ABC):
 
         Args:
             pretrained: The starting model: a hub name, an export, a checkpoint or a run's folder.
+            lora: Train LoRA adapters and freeze the rest: true, or any of r, alpha, target_modules and use_rslora.
+            quantize: Hold the frozen weights under LoRA in 8bit or 4bit. Default: as a starting adapter had them.
             lr: The learning rate.
             optimizer: adamw, adam, sgd, adafactor, or an optimizer's import path.
             optimizer_args: Its other arguments, such as betas or weight_decay (0 by default).
@@ -73,6 +87,12 @@ class Engine(LightningModule, ABC):
         require_range("warmup_steps", warmup_steps, 0)
         require_range("max_grad_norm", max_grad_norm, 0, above=True)
         require_range("micro_batch_size", micro_batch_size, 1)
+        require_quantize(quantize)
+        self.lora, self.quantize = lora_options(lora), quantize
+        require(
+            self.lora is not None or quantize in (None, "none"),
+            f"quantize {quantize} needs lora, as quantised weights cannot train. Set lora to true.",
+        )
         self.automatic_optimization = False
         self.pretrained = str(pretrained)
         self.lr, self.schedule, self.warmup_steps = lr, schedule, warmup_steps
@@ -103,10 +123,8 @@ class Engine(LightningModule, ABC):
         if self._built:
             return
         keep_freed_memory()
-        self._build(
-            open_part or (lambda part: open_pretrained(self.sources.resolve(self._source_of(part)))),
-            self.weights_dtype,
-        )
+        opener = open_part or (lambda part: open_pretrained(self.sources.resolve(self._source_of(part))))
+        self._build(lambda part: self._for_training(opener(part), part), self.weights_dtype)
         self._built = True
         self.eval()
         if self.gradient_checkpointing:
@@ -118,6 +136,18 @@ class Engine(LightningModule, ABC):
             if buffer.dtype == torch.float32 != self.weights_dtype
         ]
 
+    def _for_training(self, pretrained: Pretrained, part: str) -> Pretrained:
+        """With `lora`, a starting adapter trains on. Without, it is folded in and every weight trains."""
+        if self.lora is None:
+            require(
+                not pretrained.comes_quantized,
+                f"{pretrained.name} is quantised, and such weights cannot train. Set lora to true.",
+            )
+            return replace(pretrained, quantize=self.quantize, plain=True)
+        if pretrained.adapter is not None:  # a critic's adapter may have any shape
+            require_continuable(pretrained.adapter, self.lora if part == "model" else {}, pretrained.name)
+        return replace(pretrained, lora=self.lora, quantize=self.quantize, device=self.ranks.device)
+
     @property
     def weights_dtype(self) -> torch.dtype:
         """fp32 whatever a model's config names, unless the Trainer asks for true 16-bit weights."""
@@ -127,11 +157,23 @@ class Engine(LightningModule, ABC):
         """Dropout stays off throughout: with it, two passes over one response would disagree."""
         return super().train(False)
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Under LoRA, only what trains."""
+        state = super().state_dict(*args, **kwargs)
+        if self.lora is not None:
+            prefix = kwargs.get("prefix", "")
+            kept = {prefix + name for name, weight in self.named_parameters() if weight.requires_grad}
+            for name in [name for name in state if name.startswith(prefix) and name not in kept]:
+                del state[name]
+        return state
+
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         self.build()  # after ddp_spawn, this process receives weights without ever having run `setup`
-        return super().load_state_dict(state_dict, strict, assign)
+        if self.lora is not None and strict:
+            require_same_weights(state_dict, self.state_dict())
+        return super().load_state_dict(state_dict, strict and self.lora is None, assign)
 
     def configure_callbacks(self) -> list[Any]:
         check_trainer(self.trainer)  # the earliest hook: Lightning's own checks would not name our options
@@ -148,6 +190,7 @@ class Engine(LightningModule, ABC):
             optimizer_class(self.optimizer_name) is not torch.optim.Adafactor or not shards,
             "optimizer adafactor cannot work with strategy fsdp, as its statistics span the shards. Use adamw.",
         )
+        require(not shards or self.quantize in (None, "none"), _UNSHARDABLE)
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = SafeCheckpointIO()
         if isinstance(strategy, DDPStrategy):
@@ -161,6 +204,7 @@ class Engine(LightningModule, ABC):
 
     def _shard(self, network: nn.Module) -> None:
         assert isinstance(self.trainer.strategy, FSDP2Strategy)
+        require(not quantized_layers(network), _UNSHARDABLE)  # it may have come so, unasked
         shard(network, self.trainer.strategy.device_mesh["data_parallel"])
 
     def _widen_buffers(self) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor
 from lit_rlhf.errors import require, require_choice, require_range
 from lit_rlhf.functional.kl import adapted_kl_coef, sequence_kl
 from lit_rlhf.models.actor import Actor
-from lit_rlhf.models.families import build_actor, require_same_actions
 from lit_rlhf.models.loading import open_pretrained
+from lit_rlhf.models.reference import SharedReference, load_reference
 from lit_rlhf.modules.acting import ActorModule
 from lit_rlhf.records import Example
 from lit_rlhf.rewards.calling import TrainerState
@@ -41,7 +41,7 @@ class Scored:
 class _Frozen:
     """Not a module, so that what it holds is no part of the policy."""
 
-    reference: Actor | None = None
+    reference: Actor | SharedReference | None = None
     panel: RewardPanel | None = None
 
 
@@ -121,7 +121,7 @@ class Policy(ActorModule):
         return self.panel.rewards
 
     @property
-    def reference(self) -> Actor | None:
+    def reference(self) -> Actor | SharedReference | None:
         return self._frozen.reference
 
     def _prepare(self) -> None:
@@ -138,15 +138,12 @@ class Policy(ActorModule):
         self.panel.load(self.sources, self.ranks.device)
         super()._prepare()
         if source is not None and self.reference is None:
-            pretrained = open_pretrained(source)
-            require_same_actions(self.actor, pretrained, "reference")
-            reference = build_actor(pretrained, self.weights_dtype, self.actor.settings)
-            self._frozen.reference = reference.requires_grad_(False)
+            self._frozen.reference = load_reference(open_pretrained(source), self.actor, self.weights_dtype)
 
     def configure_model(self) -> None:
         was_sharded = self.sharded
         super().configure_model()
-        if self.reference is not None:
+        if isinstance(self.reference, Actor):
             if self.sharded and self.shard_reference and not was_sharded:
                 self._shard(self.reference)
             self.reference.to(self.ranks.device)

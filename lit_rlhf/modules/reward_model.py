@@ -177,6 +177,7 @@ class RewardModel(TuningModule):
         order = permutation(len(labels), self.seed, "normalize")
         prompts = [labels[order[row % len(order)]].prompt for row in range(count)]
         pretrained = open_pretrained(self.sources.resolve(self.normalize_policy))
+        pretrained = replace(pretrained, quantize=self.quantize, device=self.ranks.device)
         policy = load_actor(pretrained, self.weights_dtype, max_new_tokens=self.normalize_max_new_tokens)
         policy.to(self.ranks.device)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lit_rlhf.errors import UserError, require
+from lit_rlhf.models.quantization import Quantize
 from lit_rlhf.models.scorer import Reads, Scorer, load_scorer
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
@@ -14,7 +15,7 @@ from lit_rlhf.rewards.pool import ModelPool
 
 def _shared_scorer(pool: ModelPool, reward: "Classifier | LearnedReward") -> Scorer:
     """Rewards that name one model share its weights, and each reads text in its own way."""
-    return pool.get(reward.model, "classifier", load_scorer, reward.dtype).reading(
+    return pool.get(reward.model, "classifier", load_scorer, reward.dtype, reward.quantize).reading(
         reward.reads, reward.max_length
     )
 
@@ -30,6 +31,7 @@ class Classifier(BuiltIn, key="classifier"):
         reads: Prompt and response `joined` as one text, as a `pair` or as a `chat`; or the `response` alone.
         max_length: Tokens that it reads. Default: the model's limit.
         dtype: The precision of its weights.
+        quantize: Hold them in `8bit` or `4bit`. Default: as an adapter was trained, or else `none`.
     """
 
     model: str | Path
@@ -38,6 +40,7 @@ class Classifier(BuiltIn, key="classifier"):
     reads: Reads = "joined"
     max_length: Count | None = None
     dtype: Dtype = "float32"
+    quantize: Quantize | None = None
 
     def load(self, pool: ModelPool) -> None:
         self._scorer = _shared_scorer(pool, self)
@@ -69,12 +72,14 @@ class LearnedReward(BuiltIn, key="reward_model"):
         reads: As for `Classifier`. Default: as it was trained, or else `pair` (`joined` for a decoder).
         max_length: Tokens that it reads. Default: as it was trained, or the model's limit.
         dtype: The precision of its weights.
+        quantize: Hold them in `8bit` or `4bit`. Default: as an adapter was trained, or else `none`.
     """
 
     model: str | Path
     reads: Reads | None = None
     max_length: Count | None = None
     dtype: Dtype = "float32"
+    quantize: Quantize | None = None
 
     def load(self, pool: ModelPool) -> None:
         self._scorer = _shared_scorer(pool, self)

@@ -1,7 +1,7 @@
 """The frozen models behind the rewards."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lit_rlhf.models.loading import Pretrained, open_pretrained
+from lit_rlhf.models.quantization import Quantize
 from lit_rlhf.models.sources import Sources
 from lit_rlhf.rewards.options import Dtype
 
@@ -29,13 +30,15 @@ class ModelPool:
         kind: str,
         load: Callable[[Pretrained, torch.dtype], M],
         dtype: Dtype = "float32",
+        quantize: Quantize | None = None,
     ) -> M:
         """`kind` tells apart the ways of loading one model, such as with and without its head."""
         source = self.sources.resolve(name)
         # Two folders can hold the same weights beside other labels or another tokenizer.
-        key = (source.fingerprint, "" if source.on_hub else source.location, kind, dtype)
+        key = (source.fingerprint, "" if source.on_hub else source.location, kind, dtype, quantize or "")
         if key not in self.models:
-            model = load(open_pretrained(source), getattr(torch, dtype))
+            pretrained = replace(open_pretrained(source), quantize=quantize, device=self.device)
+            model = load(pretrained, getattr(torch, dtype))
             self.models[key] = model.requires_grad_(False).eval()
         return self.models[key].to(self.device)  # type: ignore[return-value]
 

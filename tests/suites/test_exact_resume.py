@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.cases import CASES, STEPS, write_case
-from tests.harness import assert_same_run, cli_job, load, read_rows
+from tests.harness import assert_same_run, cli_job, load, read_rows, run_cli
 
 
 def interrupt_and_resume(config, strategy, *flags):
@@ -26,8 +26,14 @@ def test_resume_is_exact(case, strategy, model):
     interrupt_and_resume(write_case(case, model), strategy)
     assert_same_run("whole", "broken")
 
-    architecture = transformers.AutoConfig.from_pretrained("broken/export").architectures[0]
-    _, info = getattr(transformers, architecture).from_pretrained("broken/export", output_loading_info=True)
+    if "lora" in CASES[case][2]:
+        rows = read_rows("broken/metrics.jsonl")
+        assert abs(rows[0]["val/kl"]) < 1e-5 and rows[-1]["revert/count"] > 0
+        run_cli("export", "broken", "--merge", "--output", folder := "merged")
+    else:
+        folder = "broken/export"
+    architecture = transformers.AutoConfig.from_pretrained(folder).architectures[0]
+    _, info = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
 
 

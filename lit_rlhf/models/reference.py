@@ -1,0 +1,73 @@
+"""The frozen model that KL is measured against: under LoRA, the policy itself with other adapter weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from lit_rlhf.distributed import local, placed_like
+from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.adapting import adapter_of, fill, supplied, switched_off
+from lit_rlhf.models.families import build_actor, require_same_actions
+from lit_rlhf.models.loading import Pretrained
+from lit_rlhf.models.lora import file_key, shape_of
+from lit_rlhf.types import ActorOutput, Rollout
+
+
+class SharedReference:
+    """Scores like an actor, on the policy's own base: with the adapters off, or holding a tuned adapter."""
+
+    def __init__(self, policy: Actor, pretrained: Pretrained) -> None:
+        self.policy = policy
+        self.weights: dict[str, torch.Tensor] = {}
+        if pretrained.adapter is not None:
+            trainable = [item for item in policy.model.named_parameters() if item[1].requires_grad]
+            with self._restoring([weight for _, weight in trainable]):
+                fill(policy.model, pretrained.adapter, pretrained.name)
+                self.weights = {name: weight.detach().clone() for name, weight in trainable}
+
+    @torch.no_grad()
+    def __call__(self, rollout: Rollout, temperature: float | None = 1.0) -> ActorOutput:
+        model = self.policy.model
+        if not self.weights:
+            with switched_off(model):
+                return self.policy(rollout, temperature)
+        own = [model.get_parameter(name) for name in self.weights]
+        with self._restoring(own):
+            for weight, tuned in zip(own, self.weights.values(), strict=True):
+                local(weight).copy_(local(placed_like(tuned, weight)))
+            return self.policy(rollout, temperature)
+
+    @staticmethod
+    @contextmanager
+    def _restoring(weights: list[torch.nn.Parameter]) -> Iterator[None]:
+        shards = [local(weight.detach()) for weight in weights]
+        before = [shard.clone() for shard in shards]
+        try:
+            yield
+        finally:
+            torch._foreach_copy_(shards, before)
+
+
+def _can_share(policy: Actor, pretrained: Pretrained) -> bool:
+    """Whether the reference is the policy's base, bare or under an adapter that fits in the policy's own."""
+    own, other = adapter_of(policy.model), pretrained.adapter
+    if own is None or own.base.fingerprint != pretrained.base.fingerprint:
+        return False
+    places = {file_key(name) for name, weight in policy.model.named_parameters() if weight.requires_grad}
+    return other is None or (
+        shape_of(other.config) == shape_of(own.config)
+        and other.leaves_base_alone
+        and supplied(policy.model, other).keys() <= places
+    )
+
+
+def load_reference(pretrained: Pretrained, policy: Actor, dtype: torch.dtype) -> Actor | SharedReference:
+    require_same_actions(policy, pretrained, "reference")
+    if _can_share(policy, pretrained):
+        return SharedReference(policy, pretrained)
+    # Held as the policy is: a run that needs a quantised policy has no room for a wide reference.
+    quantize = own.quantize if (own := adapter_of(policy.model)) else None
+    pretrained = replace(pretrained, quantize=quantize, device=policy.model.device, plain=not quantize)
+    return build_actor(pretrained, dtype, policy.settings).requires_grad_(False)
