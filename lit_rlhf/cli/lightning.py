@@ -16,6 +16,7 @@ import lit_rlhf
 from lit_rlhf import runs
 from lit_rlhf.callbacks import Console, RunFolder
 from lit_rlhf.cli.configs import join_flags
+from lit_rlhf.cli.options import DEFAULT_SEED, MODULES, SET_BY_THE_PLAN, TRAINER_DEFAULTS, run_options
 from lit_rlhf.cli.plan import Plan
 from lit_rlhf.cli.recall import changes
 from lit_rlhf.cli.results import require_room_for_test, show_evaluation, write_test
@@ -24,14 +25,6 @@ from lit_rlhf.imports import import_object
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.rewards.reward import as_list
 from lit_rlhf.strategy import FSDP2Strategy
-
-MODULES = ("PPOPolicy", "SCSTPolicy", "SupervisedPolicy", "RewardModel")
-_TRAINER_DEFAULTS = {
-    "logger": False,
-    "enable_model_summary": False,
-    "num_sanity_val_steps": 0,
-    "inference_mode": False,
-}
 
 
 class _Parser(LightningArgumentParser):
@@ -79,8 +72,8 @@ class TrainingCLI(LightningCLI):
                 module,
                 getattr(lit_rlhf, module.data_module),
                 save_config_callback=None,
-                trainer_defaults=_TRAINER_DEFAULTS,
-                seed_everything_default=0,
+                trainer_defaults=TRAINER_DEFAULTS,
+                seed_everything_default=DEFAULT_SEED,
                 parser_class=_Parser,
                 parser_kwargs={
                     "prog": f"lit-rlhf {plan.command}",
@@ -93,21 +86,10 @@ class TrainingCLI(LightningCLI):
             )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--module",
-            type=str,
-            default=self.plan.module,
-            help=f"{', '.join(MODULES)} or a subclass's import path.",
-        )
-        parser.add_argument(
-            "--run_dir", type=str | None, help="Default: the next free checkpoints/<config>/version_N."
-        )
-        parser.add_argument(
-            "--ckpt_path", type=str | None, help="A checkpoint, or last, best or auto (resume if possible)."
-        )
-        parser.add_argument("--val_every", type=int, default=50, help="Iterations between validations.")
+        for name, (kind, default, description) in run_options(self.plan.module).items():
+            parser.add_argument(f"--{name}", type=kind, default=default, help=description)
         parser.link_arguments("val_every", "model.val_every")
-        parser.add_class_arguments(RunFolder, skip={"path", "name"}, as_group=False, instantiate=False)
+        parser.add_class_arguments(RunFolder, skip={*SET_BY_THE_PLAN}, as_group=False, instantiate=False)
 
     def _set_seed(self) -> None:
         seed = self.config["seed_everything"]
