@@ -25,6 +25,7 @@ from benchmarks.timing.meter import require_work, timed_seconds
 from benchmarks.timing.sizes import SIZES, make_workload
 from benchmarks.timing.workloads import Workload, real_pairs
 from benchmarks.trl_environments import TRL, TRL_WITH_PPO, trl_python
+from benchmarks.trl_settings import TUNED_ALLOCATOR
 from benchmarks.workers import call
 
 WORKLOADS = ("ppo", "ppo_shared", "rloo", "reward", "reward_hh")
@@ -34,7 +35,6 @@ SIDES = {
     "trl_tuned": "TRL, tuned allocator",
     "trl_sorted": "TRL, tuned allocator, sorted micro-batches",
 }
-TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2147483647"}
 HH_FILE = "hh_rlhf/harmless-base/test.jsonl.gz"
 
 Results = dict[tuple[str, str], list[dict[str, Any]]]  # by (workload, side), one a round

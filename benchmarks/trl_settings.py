@@ -2,6 +2,9 @@
 
 from typing import Any
 
+# For the environment of its process: what lit_rlhf.allocator does by itself.
+TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2147483647"}
+
 
 def fastest(output_dir: str, device: str = "cpu") -> dict[str, Any]:
     return {

@@ -49,9 +49,8 @@ class Meter:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._clock
         self._counts["tokens"] += sum(int(mask.sum()) for mask in self._masks)
-        self.laps.append(
-            {"seconds": seconds, "work": dict(self._counts), "memory": _memory("VmRSS"), **extra}
-        )
+        memory = {"memory": _memory("VmRSS"), "peak_memory": _memory("VmHWM")}
+        self.laps.append({"seconds": seconds, "work": dict(self._counts), **memory, **extra})
         self._counts, self._masks, self._clock = Counter(), [], time.perf_counter()
 
     def result(self) -> dict[str, Any]:

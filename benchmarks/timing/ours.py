@@ -7,8 +7,10 @@ from lightning import Callback, Trainer, seed_everything
 
 from benchmarks.timing.meter import Meter
 from benchmarks.timing.workloads import LR, Workload, text_hash
+from benchmarks.trainer import bare_trainer
 from benchmarks.workers import serve
 from lit_rlhf import LabelDataModule, PPOPolicy, PromptDataModule, RewardModel, SCSTPolicy
+from lit_rlhf.callbacks import RunFolder
 from lit_rlhf.modules.base import TuningModule
 
 
@@ -65,17 +67,10 @@ def run(workload: Workload) -> dict[str, Any]:
     rows = [{k: v for k, v in row.items() if not k.endswith("_ids")} for row in workload.rows]
     data_module = LabelDataModule if workload.method == "reward" else PromptDataModule
     measure = _Measure(workload)
-    trainer = Trainer(
-        accelerator=workload.device,
-        devices=1,
-        max_steps=workload.iterations,
-        callbacks=[measure],
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    trainer.fit(_module(workload), data_module(rows, batch_size=workload.batch, val_size=0, shuffle=False))
+    keeping = [RunFolder(workload.run_folder, write_report=False)] if workload.run_folder else []
+    held_out = rows[: workload.batch] if keeping else None
+    data = data_module(rows, held_out, batch_size=workload.batch, val_size=0, shuffle=False)
+    bare_trainer(workload.iterations, [measure, *keeping], workload.device).fit(_module(workload), data)
     result = measure.meter.result()
     if measure.profiler:
         measure.profiler.stop()

@@ -31,6 +31,7 @@ class Workload:
     device: str = "cpu"
     options: dict[str, Any] = field(default_factory=dict)  # for one side's module or trainer
     profile: str | None = None
+    run_folder: str | None = None  # with one, our side also logs, validates and saves
 
     @property
     def iterations(self) -> int:

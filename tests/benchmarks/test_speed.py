@@ -2,12 +2,16 @@
 
 from dataclasses import replace
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
+from benchmarks.learning import progress
+from benchmarks.learning.curves import at_kl
+from benchmarks.learning.task import Run
 from benchmarks.timing import ours
 from benchmarks.timing.flops import Shape, iteration_flops
 from benchmarks.timing.meter import require_work
@@ -90,3 +94,26 @@ def test_other_threads_or_precision_are_refused(tiny):
         result = ours.run(workload)
     with pytest.raises(SystemExit, match="autocast"):
         require_work("ours", result, workload, threads)
+
+
+def test_a_curve_is_read_where_it_first_reaches_a_kl_and_never_beyond_its_end():
+    curve = [{"kl": kl, "reward": reward} for kl, reward in [(0, 0.4), (4, 0.6), (1, 0.9), (6, 1.0)]]
+    assert [at_kl(curve, kl) for kl in (1, 4, 5, 7)] == [*map(pytest.approx, (0.45, 0.6, 0.98)), None]
+
+
+def test_the_clock_counts_start_up_but_no_validation_and_stops_at_the_target(monkeypatch):
+    now, scores = [110.0], iter([(0.5, 0.0), (0.9, 11.0), (0.8, 10.0)])
+
+    def measure(policy):
+        now[0] += 50
+        return dict(zip(("reward", "kl"), next(scores), strict=True))
+
+    monkeypatch.setattr(progress, "time", SimpleNamespace(time=lambda: now[0]))
+    run = progress.Progress(Run(None, "ppo", 1e-4, 0.0, 99, val_every=2, target=(0.8, 10), started=100.0))
+    run._judge = SimpleNamespace(measure=measure)
+    stops = []
+    for step in range(5):
+        stops.append(run.stops_after(step, None))
+        now[0] += 3
+    assert stops == [False, False, False, False, True]
+    assert [(point["step"], point["seconds"]) for point in run.points] == [(0, 10), (2, 16), (4, 22)]

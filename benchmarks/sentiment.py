@@ -1,0 +1,124 @@
+"""Reward against KL and perplexity for our PPO and SCST, beside TRL's RLOO, on openings of IMDb reviews.
+
+  python benchmarks/sentiment.py FOLDER --jobs 2
+
+Run it again to go on after an interruption. docs/performance.md gives the method.
+"""
+
+import argparse
+import hashlib
+import json
+import sys
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.console import machine, positive, script_parser, table
+from benchmarks.jobs import Job, run_jobs
+from benchmarks.learning.curves import at_kl
+from benchmarks.learning.task import NAMES, RECIPE, Run, load_task, method_settings, recipe
+from benchmarks.trl_environments import CACHE, TRL, trl_python
+from benchmarks.trl_settings import TUNED_ALLOCATOR
+from benchmarks.workers import RESULT, worker_job
+
+REVIEWS = "imdb_reviews/train.tsv"
+Curve = list[dict[str, float]]
+
+
+def parse() -> argparse.Namespace:
+    parser = script_parser(__doc__)
+    add = parser.add_argument
+    add("data", type=Path, metavar="FOLDER", help=f"holds {REVIEWS}")
+    add("--jobs", type=positive, default=1, metavar="N", help="runs at once, on one thread each (default: 1)")
+    add("--output", type=Path, default=CACHE / "sentiment", help="keeps the runs (default: %(default)s)")
+    add("--methods", nargs="+", choices=NAMES, default=["trl", "ppo", "scst"])
+    add(
+        "--kl-coefs",
+        type=float,
+        nargs="+",
+        default=[0.01, 0.025, 0.1],
+        metavar="β",
+        help="default: %(default)s",
+    )
+    add("--seeds", type=int, nargs="+", default=[0], help="default: 0")
+    add("--lr", type=float, default=1e-4, help="for every method (default: %(default)s)")
+    add("--steps", type=positive, default=30, help="default: 30")
+    add("--val-every", type=positive, default=5, metavar="STEPS", help="default: 5")
+    add("--val-size", type=positive, default=128, metavar="PROMPTS", help="default: 128")
+    add("--at-kl", type=float, nargs="+", default=[2, 4, 6, 8], metavar="NATS", help="default: %(default)s")
+    add("--config", type=Path, default=RECIPE, help="another recipe with one classifier as its reward")
+    options = parser.parse_args()
+    if not (options.data / REVIEWS).is_file():
+        parser.error(f"there is no {options.data / REVIEWS}")
+    return options
+
+
+def job_of(run: Run, output: Path) -> Job:
+    """Its folder is named after all of its settings, so that a run with other ones is never reused."""
+    request = asdict(run)
+    key = hashlib.sha256(json.dumps(request).encode()).hexdigest()[:8]
+    folder = output / f"{run.method}-kl{run.kl_coef:g}-seed{run.seed}-{key}"
+    if run.method == "trl":
+        return worker_job(folder, run.worker, request, trl_python(), TUNED_ALLOCATOR)
+    return worker_job(folder, run.worker, request)
+
+
+def mean_and_range(values: list[float], digits: int) -> str:
+    ends = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" if len(values) > 1 else ""
+    return f"{fmean(values):.{digits}f}{ends}"
+
+
+def endings(curves: list[tuple[Run, Curve]]) -> str:
+    groups = {("Starting model", ""): list({run.seed: curve[0] for run, curve in curves}.values())}
+    for run, curve in curves:
+        groups.setdefault((NAMES[run.method], f"{run.kl_coef:g}"), []).append(curve[-1])
+    digits = {"reward": 3, "kl": 1, "perplexity": 1, "length": 1}
+    rows = (
+        [*names, *(mean_and_range([point[name] for point in points], n) for name, n in digits.items())]
+        for names, points in groups.items()
+    )
+    return table(["Method", "β", "Reward", "KL", "Perplexity", "Tokens"], rows)
+
+
+def at_equal_kl(curves: list[tuple[Run, Curve]], levels: list[float]) -> str:
+    rows = []
+    for level, method in product(levels, dict.fromkeys(run.method for run, _ in curves)):
+        own = [curve for run, curve in curves if run.method == method]
+        rewards, perplexities = (
+            [value for curve in own if (value := at_kl(curve, level, name)) is not None]
+            for name in ("reward", "perplexity")
+        )
+        cells = [mean_and_range(rewards, 3), mean_and_range(perplexities, 1)] if rewards else ["", ""]
+        rows.append([f"{level:g}", NAMES[method], f"{len(rewards)} of {len(own)}", *cells])
+    return table(["KL", "Method", "Runs that reach it", "Reward", "Perplexity"], rows)
+
+
+def main() -> None:
+    options = parse()
+    config = recipe(options.config)
+    task = load_task(config, path=options.data / REVIEWS, first_words=6, val_size=options.val_size)
+    shared = {"task": task, "lr": options.lr, "steps": options.steps, "val_every": options.val_every}
+    runs = [
+        Run(kl_coef=kl_coef, seed=seed, **shared, **method_settings(method, config))
+        for method, kl_coef, seed in product(options.methods, options.kl_coefs, options.seeds)
+    ]
+    jobs = [job_of(run, options.output) for run in runs]
+    run_jobs(jobs, options.jobs)
+    curves = [
+        (run, json.loads((job.folder / RESULT).read_text())["points"])
+        for run, job in zip(runs, jobs, strict=True)
+    ]
+    print(
+        f"After {options.steps} steps of {runs[0].responses} responses, at a learning rate of {options.lr:g}:"
+    )
+    print(endings(curves))
+    print("Where each run first reaches a KL, as the mean and range over β and seeds:")
+    print(at_equal_kl(curves, options.at_kl))
+    print(f"{machine(1)}, TRL {TRL}. {len(task.val)} validation prompts. Seeds: {options.seeds}.")
+
+
+if __name__ == "__main__":
+    main()
