@@ -1,0 +1,279 @@
+"""Reward models on each labelled set, beside length alone, and on PandaLM beside TRL's RewardTrainer."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.agreement import Statistic, agreement, estimate, length_sign, lengths, prompt_of, rewards_of
+from benchmarks.command_line import (
+    CLI,
+    Row,
+    benchmark_parser,
+    data_file,
+    drop_checkpoints,
+    fit_job,
+    folder_for,
+    read_rows,
+    write_rows,
+)
+from benchmarks.console import machine, table
+from benchmarks.jobs import ROOT, Job, environment, run_jobs
+from benchmarks.seeds import plus_minus
+from benchmarks.trl_environments import TRL, trl_python
+
+
+@dataclass(frozen=True)
+class LabelledSet:
+    title: str
+    file: str
+    columns: str = "{}"
+    epochs: int = 1  # more where one would be only a few dozen steps
+    reads: str = "pair"
+
+
+_VERDICTS = "values: {1: first, 2: second, 0: tie}"
+SETS = {
+    "pair": LabelledSet(
+        "PAIR", "pair/topic_clean_umich.csv", "{prompt: 0, ranked: [[1, 2], 3, [4, 5, 6, 7, 8]]}"
+    ),
+    "pandalm": LabelledSet(
+        "PandaLM",
+        "pandalm/testset-v1.json",
+        f"{{responses: [response1, response2], best: [annotator1, annotator2, annotator3], {_VERDICTS}}}",
+    ),
+    "qa_feedback": LabelledSet(
+        "QA-Feedback",
+        "qa_feedback/dev_feedback.json",
+        f"{{responses: [prediction 1, prediction 2, prediction 3, prediction 4], pairs: preference, {_VERDICTS}}}",
+    ),
+    "hh_rlhf": LabelledSet("HH-RLHF, harmless", "hh_rlhf/harmless-base/test.jsonl.gz"),
+    "sfres": LabelledSet(
+        "SFRES, naturalness",
+        "unieval_ratings/sfres.json",
+        "{prompt: source, response: system_output, score: scores.naturalness}",
+        epochs=2,
+    ),
+    "topical_chat": LabelledSet(
+        "Topical-Chat, overall",
+        "unieval_ratings/topical_chat.json",
+        "{prompt: source, response: system_output, score: scores.overall}",
+        epochs=3,
+    ),
+    "imdb": LabelledSet(
+        "IMDb, sentiment",
+        "imdb_reviews/train.tsv",
+        "{prompt: Text, response: Text, score: Sentiment, values: {Positive: 1, Negative: 0}}",
+        reads="response",
+    ),
+}
+COMPARED = "pandalm"
+TEST_SHARE, VAL_SHARE = 0.2, 0.1
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Runs that differ only in their seed."""
+
+    train: list[Row]
+    test: list[Row]
+    jobs: list[Job]
+
+    def per_seed(self) -> list[Statistic]:
+        tested = (read_rows(job.folder / "test.jsonl") for job in self.jobs)
+        return [agreement(self.test, rewards_of(self.test, rows)) for rows in tested]
+
+    def mean(self) -> Statistic:
+        statistics = self.per_seed()
+        return lambda rows: fmean(each(rows) for each in statistics)
+
+    def length_alone(self) -> Statistic:
+        return agreement(self.test, lengths(self.test, length_sign(self.train)))
+
+
+def parse_options() -> argparse.Namespace:
+    parser = benchmark_parser("reward_models", __doc__)
+    add = parser.add_argument
+    add("--sets", nargs="*", choices=list(SETS), default=list(SETS), help="the sets to train on")
+    add("--seeds", type=int, nargs="+", default=[0], help="a run on each set for each")
+    add("--trl_seeds", type=int, nargs="*", default=[0, 1, 2], help="a run of ours and of TRL for each")
+    add("--tuning", action="store_true", help="score on the validation prompts, not the test prompts")
+    add("--backbone", default="sentence-transformers/all-MiniLM-L6-v2", help="an encoder")
+    add("--max_length", type=int, default=128, help="tokens of prompt and response together")
+    add("--lr", type=float, default=1e-4, help="falls linearly to 0")
+    add("--batch_size", type=int, default=8, help="labels a step")
+    add("--epochs", type=int, help="for every set, in place of its own")
+    add("--limit", type=int, help="use only so many training and held-out labels of a set, for a quick try")
+    return parser.parse_args()
+
+
+def read_labels(data: Path, labelled: LabelledSet) -> list[Row]:
+    command = [*CLI, "inspect", str(data_file(data, labelled.file)), "--jsonl", "--as", "labels"]
+    done = subprocess.run([*command, "--columns", labelled.columns], capture_output=True, env=environment())
+    if done.returncode:
+        sys.exit(done.stderr.decode())
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def split(labels: Sequence[Row], tuning: bool) -> tuple[list[Row], list[Row]]:
+    """The training labels, and those of the test prompts or, for tuning, of the validation prompts."""
+    prompts = list(dict.fromkeys(map(prompt_of, labels)))
+    random.Random(0).shuffle(prompts)
+    test_end, val_end = (round(share * len(prompts)) for share in (TEST_SHARE, TEST_SHARE + VAL_SHARE))
+    train, held_out = set(prompts[val_end:]), set(prompts[test_end:val_end] if tuning else prompts[:test_end])
+    return (
+        [label for label in labels if prompt_of(label) in train],
+        [label for label in labels if prompt_of(label) in held_out],
+    )
+
+
+def limited(labels: list[Row], limit: int | None) -> list[Row]:
+    return labels if limit is None else random.Random(0).sample(labels, min(limit, len(labels)))
+
+
+def our_trial(
+    options: argparse.Namespace,
+    name: str,
+    parts: Sequence[list[Row]],
+    reads: str,
+    epochs: int,
+    seeds: list[int],
+) -> Trial:
+    train, test = (limited(part, options.limit) for part in parts)
+    settings = {
+        "module": "RewardModel",
+        "model.pretrained": options.backbone,
+        "model.reads": reads,
+        "model.max_length": options.max_length,
+        "model.lr": options.lr,
+        "model.schedule": "linear",
+        "model.normalize_samples": 64,  # they are scored at each save, and no figure here depends on the scale
+        "data.batch_size": options.batch_size,
+        "data.val_size": 0,  # so the last step is tested, as TRL's is
+        "trainer.max_epochs": epochs,
+        "save_every": "null",
+        "write_report": "false",
+    }
+    folder = folder_for(options.output, name, settings, train, test)
+    settings["data.path"] = write_rows(folder / "train.jsonl", train)
+    settings["data.test_path"] = write_rows(folder / "held_out.jsonl", test)
+    flags = [f"--{option}={value}" for option, value in settings.items()]
+    jobs = [fit_job(folder / f"seed_{seed}", "reward", *flags, "--seed_everything", seed) for seed in seeds]
+    return Trial(train, test, jobs)
+
+
+def trials_beside_trl(options: argparse.Namespace) -> tuple[Trial, Trial]:
+    """Both read the same tokens. TRL drops a long pair where we would cut it, so neither is given any."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(options.backbone)
+
+    def fits(label: Row) -> bool:
+        texts = [label["prompt"] + response for response in label["responses"]]
+        first, second = tokenizer(texts, verbose=False)["input_ids"]
+        return first != second and max(len(first), len(second)) <= options.max_length
+
+    parts = [
+        list(filter(fits, (label | {"prompt": label["prompt"] + "\n\n"} for label in part)))
+        for part in split(read_labels(options.data, SETS[COMPARED]), options.tuning)
+    ]
+    epochs = options.epochs or SETS[COMPARED].epochs
+    ours = our_trial(options, f"{COMPARED}_beside_trl", parts, "joined", epochs, options.trl_seeds)
+    folder, jobs = ours.jobs[0].folder.parent, []
+    for seed in options.trl_seeds:
+        run = folder / f"trl_{TRL}_seed_{seed}"
+        settings = {
+            "folder": str(run),
+            "train": str(folder / "train.jsonl"),
+            "test": str(folder / "held_out.jsonl"),
+            "backbone": options.backbone,
+            "max_length": options.max_length,
+            "learning_rate": options.lr,
+            "per_device_train_batch_size": options.batch_size,
+            "num_train_epochs": epochs,
+            "seed": seed,
+        }
+        jobs.append(Job(run, [trl_python(), ROOT / "benchmarks/trl_reward_trainer.py", json.dumps(settings)]))
+    return ours, Trial(ours.train, ours.test, jobs)
+
+
+def interval(labels: Sequence[Row], statistic: Statistic, minus: Statistic | None = None) -> str:
+    value, low, high = estimate(labels, lambda rows: statistic(rows) - (minus(rows) if minus else 0))
+    return f"{value:{'+' if minus else ''}z.3f} ({low:z.3f} to {high:z.3f})"
+
+
+def sets_table(trials: dict[str, Trial]) -> str:
+    rows = []
+    for name, trial in trials.items():
+        ours, length = trial.mean(), trial.length_alone()
+        rows.append(
+            [
+                SETS[name].title,
+                f"{len(trial.train):,}",
+                f"{len(trial.test):,} ({len(set(map(prompt_of, trial.test))):,})",
+                "Pearson's r" if "score" in trial.test[0] else "accuracy",
+                interval(trial.test, ours),
+                f"{interval(trial.test, length)}, {'longer' if length_sign(trial.train) > 0 else 'shorter'}",
+                interval(trial.test, ours, minus=length),
+            ]
+        )
+    header = ["Set", "Training labels", "Held out (prompts)", "Measure", "lit-rlhf", "Length alone", "Gain"]
+    return table(header, rows)
+
+
+def trl_table(ours: Trial, theirs: Trial) -> str:
+    everything = np.arange(len(ours.test))
+    rows = [
+        [name, interval(ours.test, trial.mean()), plus_minus([each(everything) for each in trial.per_seed()])]
+        for name, trial in (("lit-rlhf", ours), (f"TRL {TRL}", theirs))
+    ]
+    rows.append(["Length alone", interval(ours.test, ours.length_alone()), ""])
+    rows.append(["lit-rlhf minus TRL", interval(ours.test, ours.mean(), minus=theirs.mean()), ""])
+    return table(["Trainer", "Accuracy", "Mean ± standard deviation over seeds"], rows)
+
+
+def main() -> None:
+    options = parse_options()
+    trials = {}
+    for name in options.sets:
+        labelled = SETS[name]
+        parts = split(read_labels(options.data, labelled), options.tuning)
+        epochs = options.epochs or labelled.epochs
+        trials[name] = our_trial(options, name, parts, labelled.reads, epochs, options.seeds)
+    compared = trials_beside_trl(options) if options.trl_seeds else ()
+    jobs = [job for trial in (*trials.values(), *compared) for job in trial.jobs]
+    run_jobs(jobs, options.jobs)
+    for job in jobs:
+        drop_checkpoints(job)
+
+    print(
+        f"## Reward models, on {'validation' if options.tuning else 'test'} prompts\n\n{machine(1)}.\n\n"
+        f"Sized for a CPU: the backbone is {options.backbone}, and prompt and response together are cut to "
+        f"{options.max_length} tokens. The rate is {options.lr:g} and the batch {options.batch_size}. "
+        "Brackets hold 95% intervals from resampling the held-out prompts.\n"
+    )
+    if trials:
+        passes = ", ".join(
+            f"{SETS[name].title.split(',')[0]} {options.epochs or SETS[name].epochs}" for name in trials
+        )
+        print(f"Seeds: {', '.join(map(str, options.seeds))}. Epochs: {passes}.\n{sets_table(trials)}")
+    if compared:
+        print(
+            f"{SETS[COMPARED].title} beside TRL's RewardTrainer, on the pairs that need no cutting: "
+            f"{len(compared[0].train):,} to train on and {len(compared[0].test):,} held out. Both get the same "
+            f"tokens, epochs, batch and rate. Seeds: {', '.join(map(str, options.trl_seeds))}."
+        )
+        print(trl_table(*compared))
+
+
+if __name__ == "__main__":
+    main()

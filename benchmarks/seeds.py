@@ -1,0 +1,19 @@
+"""Results over seeds, in words."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+
+def plus_minus(values: Sequence[float], digits: int = 3) -> str:
+    """The mean and, of several values, their sample standard deviation."""
+    mean = f"{fmean(values):z.{digits}f}"
+    return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean
+
+
+def verdict(ours: Sequence[float], theirs: Sequence[float]) -> str:
+    """The gap between two means, against the larger of their standard deviations over seeds."""
+    gap = fmean(ours) - fmean(theirs)
+    if len(ours) < 2:
+        return f"{gap:+z.3f}"
+    noise = max(stdev(ours), stdev(theirs))
+    return f"{gap:+z.3f} ({'within the spread' if abs(gap) <= noise else 'better' if gap > 0 else 'worse'})"
