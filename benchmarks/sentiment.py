@@ -44,9 +44,9 @@ def parse() -> argparse.Namespace:
         help="default: %(default)s",
     )
     add("--seeds", type=int, nargs="+", default=[0], help="default: 0")
-    add("--lr", type=float, default=1e-4, help="for every method (default: %(default)s)")
-    add("--steps", type=positive, default=30, help="default: 30")
-    add("--val-every", type=positive, default=5, metavar="STEPS", help="default: 5")
+    add("--lr", type=float, default=5e-5, help="for every method (default: %(default)s)")
+    add("--steps", type=positive, default=24, help="default: 24")
+    add("--val-every", type=positive, default=4, metavar="STEPS", help="default: 4")
     add("--val-size", type=positive, default=128, metavar="PROMPTS", help="default: 128")
     add("--at-kl", type=float, nargs="+", default=[2, 4, 6, 8], metavar="NATS", help="default: %(default)s")
     add("--config", type=Path, default=RECIPE, help="another recipe with one classifier as its reward")

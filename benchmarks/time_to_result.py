@@ -1,7 +1,7 @@
 """Seconds from launching a process to a validation reward of 0.80 with KL at most 10, beside TRL's RLOO.
 
   python benchmarks/time_to_result.py
-  python benchmarks/time_to_result.py --sides ours --method ppo --our-lrs 2e-4 --ours responses=16 epochs=2
+  python benchmarks/time_to_result.py --sides ours --method ppo --our-lrs 7e-5 --ours responses=16 epochs=2
 
 The task is that of configs/ppo.yaml. docs/performance.md gives the method.
 """
@@ -23,7 +23,7 @@ from benchmarks.trl_environments import TRL, trl_python
 from benchmarks.trl_settings import TUNED_ALLOCATOR
 from benchmarks.workers import call
 
-RATES = [1e-4, 2e-4]
+RATES = [1e-4, 5e-5]
 RUN_SETTINGS = ("kl_coef", "responses", "samples", "steps", "val_every")
 
 
@@ -39,8 +39,8 @@ def parse() -> argparse.Namespace:
     add("--stock-allocator", action="store_true", help="do not tune TRL's allocator")
     add("--reward", type=float, default=0.8, help="the target (default: 0.8)")
     add("--kl", type=float, default=10.0, help="the most KL allowed, in nats a response (default: 10)")
-    add("--cap", type=float, default=420.0, metavar="SECONDS", help="for each run (default: 420)")
-    add("--val-every", type=positive, default=3, metavar="STEPS", help="default: 3")
+    add("--cap", type=float, default=300.0, metavar="SECONDS", help="for each run (default: 300)")
+    add("--val-every", type=positive, default=2, metavar="STEPS", help="default: 2")
     add("--seed", type=int, default=0)
     add("--config", type=Path, default=RECIPE, help="another recipe with one classifier as its reward")
     add(

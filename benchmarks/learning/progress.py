@@ -41,9 +41,8 @@ class Progress:
             self._validating = time.time() - self._started - seconds
             self.points.append(point)
             print(point, flush=True)
-            self.reached = bool(
-                run.target and point["reward"] >= run.target[0] and point["kl"] <= run.target[1]
-            )
+            if run.target and step > 0:  # TRL's trainer cannot stop before its first step
+                self.reached = point["reward"] >= run.target[0] and point["kl"] <= run.target[1]
         return late or self.reached
 
     def result(self) -> dict[str, Any]:
