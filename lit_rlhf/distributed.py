@@ -64,6 +64,29 @@ class Ranks:
         count = -(-largest_share // (limit or largest_share))
         return [MicroBatch(piece or [rows[0]], bool(piece)) for piece in even_split(self.share(rows), count)]
 
+    def by_length(
+        self, rows: Sequence[int], lengths: Sequence[int], limit: int | None, tokens: int
+    ) -> list[MicroBatch]:
+        """As `micro_batches`, in pieces of like length that hold at most `tokens` once padded.
+
+        `lengths[row]` is a row's tokens. A row that is longer than the budget is a piece of its own.
+        """
+        plans = []
+        for share in even_split(rows, self.size):
+            pieces: list[list[int]] = []
+            for row in sorted(share, key=lambda row: -lengths[row]):
+                if (
+                    not pieces
+                    or len(pieces[-1]) == limit
+                    or (len(pieces[-1]) + 1) * lengths[pieces[-1][0]] > tokens
+                ):
+                    pieces.append([])
+                pieces[-1].append(row)
+            plans.append(pieces)
+        own = [MicroBatch(sorted(piece), True) for piece in plans[self.rank]]
+        filler = MicroBatch([min(rows, key=lengths.__getitem__)], False)
+        return own + [filler] * (max(map(len, plans)) - len(own))
+
     def gather(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank and return all results in rank order. A `UserError` on one is raised on all.
 
@@ -78,9 +101,12 @@ class Ranks:
 
     def map(self, work: Callable[[list[int]], T], count: int, limit: int | None) -> list[T]:
         """Run `work` on micro-batches of `range(count)`, and return all ranks' results in row order."""
+        return self.over(work, self.micro_batches(range(count), limit))
+
+    def over(self, work: Callable[[list[int]], T], pieces: list[MicroBatch]) -> list[T]:
+        """Run `work` on this rank's pieces, and return all ranks' results in rank order."""
 
         def own_results() -> list[T]:
-            pieces = self.micro_batches(range(count), limit)
             # Even after a failure, as the other ranks may need this one's shards for the rest.
             results = _unless_failed([_attempt(partial(work, piece.rows)) for piece in pieces])
             return [result for result, piece in zip(results, pieces, strict=True) if piece.real]

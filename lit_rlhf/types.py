@@ -69,6 +69,11 @@ class Rollout:
     def lengths(self) -> Tensor:
         return self.mask.sum(1)
 
+    def total_lengths(self) -> list[int]:
+        """Each row's tokens, its prompt's included."""
+        rows = zip(self.contexts, self.lengths.tolist(), strict=True)
+        return [len(context.ids) + (0 if context.words else length) for context, length in rows]
+
     def action_lists(self) -> list[list[int]]:
         return [
             row[:length] for row, length in zip(self.actions.tolist(), self.lengths.tolist(), strict=True)

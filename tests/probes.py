@@ -35,11 +35,11 @@ def by_length(completions, **_):
     return [len(text) % 5 for text in completions]
 
 
-def first_gradients(strategy, cases, micro_batch_size):
+def first_gradients(strategy, cases, split):
     """The first step's gradient and metrics, for each (module, model, options)."""
     found = []
     for name, folder, options in cases:
-        module = getattr(lit_rlhf, name)(folder, micro_batch_size=micro_batch_size, **options)
+        module = getattr(lit_rlhf, name)(folder, **split, **options)
         kind, rows = (
             (LabelDataModule, tiny.labels(15))
             if name == "RewardModel"
@@ -53,7 +53,7 @@ def first_gradients(strategy, cases, micro_batch_size):
                 | {k: v for k, v in run.reports[1].metrics.items() if k.startswith("train/")},
             )
         )
-    torch.save(found, f"{strategy}-{micro_batch_size}-{rank()}.pt")
+    torch.save(found, f"{strategy}-{rank()}.pt")
 
 
 def clipped_step(folder, **trainer_options):

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.functional.products import product
+from lit_rlhf.functional.sampling import exponentiate
 
 # Logits per block. On a CPU a block should stay in cache; on a GPU it should fill the device.
 _BLOCK_ELEMENTS = {"cpu": 2**20}
 _DEFAULT_BLOCK_ELEMENTS = 2**26
 _MIN_BLOCK_WIDTH = 128
-# Up to this many logits (128 MB) are kept for the backward pass, which saves a third of the head's work.
+# This many probabilities (128 MB) are kept for the backward pass, which computes the rest again.
 KEEP_ELEMENTS = 2**25
 
 
@@ -31,7 +32,7 @@ def fused_logprobs(
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    keep = torch.is_grad_enabled() and len(hidden) * len(weight) <= KEEP_ELEMENTS
+    keep = KEEP_ELEMENTS if torch.is_grad_enabled() else 0
     return _FusedHead.apply(hidden.to(dtype), weight, bias, actions, temperature, keep)
 
 
@@ -63,7 +64,7 @@ class _FusedHead(torch.autograd.Function):
         bias: Tensor | None,
         actions: Tensor,
         temperature: float,
-        keep: bool,
+        keep: int,
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
         peaks, totals, moments, kept = [], [], [], []
@@ -74,16 +75,16 @@ class _FusedHead(torch.autograd.Function):
                 chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
                 peaks.append(logits.amax(1))
                 shifted = logits.sub_(peaks[-1][:, None])
-                weights = shifted.exp()
+                weights = exponentiate(shifted)
                 totals.append(weights.sum(1))
-                moments.append(weights.mul_(shifted).sum(1))
-                if keep:
-                    kept.append(shifted)
+                moments.append(shifted.mul_(weights).sum(1))
+                if len(hidden) * block.stop <= keep:
+                    kept.append(weights)
             peak, total = torch.stack(peaks), torch.stack(totals)  # [blocks, M]
             normalizer = torch.logsumexp(peak + total.log(), 0)
             peak_logprobs = peak - normalizer
             entropy = -(peak_logprobs.exp() * (torch.stack(moments) + peak_logprobs * total)).sum(0)
-        ctx.save_for_backward(hidden, weight, bias, actions, normalizer, peak_logprobs, entropy, *kept)
+        ctx.save_for_backward(hidden, weight, bias, actions, peak, peak_logprobs, entropy, *kept)
         ctx.temperature = temperature
         ctx.set_materialize_grads(False)
         return chosen - normalizer, entropy
@@ -93,7 +94,7 @@ class _FusedHead(torch.autograd.Function):
         ctx: Any, to_logprobs: Tensor | None, to_entropy: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         """∂ log p_a / ∂z = onehot(a) − p, and ∂H / ∂z = −p (log p + H), with z the logits over T."""
-        hidden, weight, bias, actions, normalizer, peak_logprobs, entropy, *kept = ctx.saved_tensors
+        hidden, weight, bias, actions, peak, peak_logprobs, entropy, *kept = ctx.saved_tensors
         scale = 1 / ctx.temperature
         upstream = (torch.zeros_like(entropy) if to_logprobs is None else to_logprobs * scale)[:, None]
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
@@ -101,14 +102,16 @@ class _FusedHead(torch.autograd.Function):
         to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         with torch.autocast(hidden.device.type, enabled=False):
             for index, block in enumerate(_blocks(hidden, weight)):
-                if kept:
-                    logprobs = kept[index] + peak_logprobs[index][:, None]
+                if index < len(kept):
+                    weights = kept[index]
                 else:
-                    logprobs = _block_logits(hidden, weight, bias, block, scale).sub_(normalizer[:, None])
-                factor = upstream
+                    logits = _block_logits(hidden, weight, bias, block, scale)
+                    weights = exponentiate(logits.sub_(peak[index][:, None]))
+                factor, offset = upstream, peak_logprobs[index][:, None]  # p = weights × exp(offset)
                 if to_entropy is not None:
+                    logprobs = weights.clamp(min=torch.finfo(torch.float32).tiny).log_().add_(offset)
                     factor = upstream + (to_entropy * scale)[:, None] * (logprobs + entropy[:, None])
-                to_logits = logprobs.exp_().mul_(-factor)
+                to_logits = weights * (-factor * offset.exp())
                 column, inside = _locate(actions, block)
                 to_logits.scatter_add_(1, column, upstream * inside[:, None])
                 if to_bias is not None:

@@ -34,6 +34,14 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def _row_major(matrix: Tensor) -> Tensor:
+    """`contiguous()`. Shuffling channels transposes too, with a kernel that is three times as fast."""
+    if matrix.is_contiguous() or not matrix.T.is_contiguous():
+        return matrix.contiguous()
+    pixel = matrix.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixel, matrix.shape[1]).view(matrix.shape)
+
+
 def _pays(inputs: Tensor, weight: Tensor) -> bool:
     return (
         suits_onednn(weight)
@@ -44,7 +52,7 @@ def _pays(inputs: Tensor, weight: Tensor) -> bool:
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left [M, K] @ right [K, N], without gradients."""
-    return onednn_linear(left, right.T) if _pays(left, right) else left @ right
+    return onednn_linear(_row_major(left), right.T) if _pays(left, right) else left @ right
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -76,9 +84,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             rows = inputs.reshape(len(flat), -1).contiguous()
             # Laid out as the weight is, or autograd would copy it.
-            to_weight = (
-                onednn_linear(flat.T, rows.T) if weight.is_contiguous() else onednn_linear(rows.T, flat.T).T
-            )
+            to_weight = product(flat.T, rows) if weight.is_contiguous() else product(rows.T, flat).T
         if ctx.needs_input_grad[2]:
             to_bias = flat.sum(0)
         return to_inputs, to_weight, to_bias

@@ -1,5 +1,6 @@
 """Drawing actions by inverse CDF, from uniforms that each row's own seed fixes."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,11 @@ import torch
 from torch import Tensor
 
 _BLOCK = 256
+
+
+def exponentiate(values: Tensor) -> Tensor:
+    """exp(values). On a CPU torch's exp goes to MKL, and can take four times as long as its own exp2."""
+    return (values * math.log2(math.e)).exp2_() if values.is_cpu else values.exp()
 
 
 def seeded_uniforms(seeds: Sequence[int | None], width: int) -> Tensor:
@@ -72,7 +78,7 @@ def choose(
     shifted = logits - logits.amax(1, keepdim=True)
     if temperature != 1:
         shifted /= temperature
-    weights = shifted.exp()
+    weights = exponentiate(shifted)
     actions = inverse_cdf(restrict(weights, top_k, top_p), uniforms)
     if any_greedy:
         actions = torch.where(uniforms == 0, logits.argmax(1), actions)

@@ -109,6 +109,10 @@ class Actor(nn.Module, ABC):
         """Metrics that only this family has."""
         return {}
 
+    def compile_decoding(self, device: torch.device) -> None:
+        """Sample through `torch.compile` from now on."""
+        raise UserError("compile_decoding serves causal models only.")
+
     def add_value_head(self) -> nn.Linear:
         self.value_head = nn.Linear(self.head.in_features, 1, dtype=self.model.dtype)
         nn.init.zeros_(self.value_head.weight)

@@ -1,6 +1,7 @@
 """The actor for decoder-only language models."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf.errors import require
 from lit_rlhf.models.actor import ActorSettings
-from lit_rlhf.models.decoding import Decoder, TokenActor, read_last
+from lit_rlhf.models.cache import grow_in_place
+from lit_rlhf.models.compiled import StaticDecoder, StaticSteps
+from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
 from lit_rlhf.models.head import Reading, read
 from lit_rlhf.models.loading import context_length
-from lit_rlhf.models.packing import Packer, agree, padded_inputs, plain_layout
+from lit_rlhf.models.packing import Packer, additive_mask, padded_inputs, plain_layout
 from lit_rlhf.models.text import text_ids
 from lit_rlhf.types import Context, Rollout
 
@@ -21,23 +24,29 @@ _LEAD_TOKENS = 4
 
 
 class CachedDecoder:
-    """Decodes over the model's key-value cache, with prompts padded on the left and explicit positions."""
+    """Decodes over the model's key-value cache, with prompts padded on the left and explicit positions.
 
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]]) -> None:
-        self.model = model
+    With `own_masks`, steps get a finished mask. transformers would ask the device whether one is needed.
+    """
+
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]], own_masks: bool = False) -> None:
+        self.model, self.own_masks = model, own_masks
+        self.ragged = len(set(map(len, prompts))) > 1
         reverse = padded_inputs([prompt[::-1] for prompt in prompts], model.device)
         self.prompts, self.mask = reverse["input_ids"].flip(1), reverse["attention_mask"].flip(1)
         self.cache: Any = None
 
-    def _run(self, ids: Tensor) -> Reading:
+    def _run(self, ids: Tensor, mask: Tensor | None) -> Reading:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": positions}
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
         reading = read_last(self.model, {**inputs, "cache": self.cache, "use_cache": True})
         self.cache = reading.cache
         return reading
 
     def start(self) -> Reading:
-        return self._run(self.prompts)
+        reading = self._run(self.prompts, self.mask)
+        grow_in_place(self.cache)
+        return reading
 
     def keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
@@ -45,7 +54,11 @@ class CachedDecoder:
 
     def advance(self, tokens: Tensor) -> Reading:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        return self._run(tokens[:, None])
+        if not self.own_masks:
+            return self._run(tokens[:, None], self.mask)
+        return self._run(
+            tokens[:, None], additive_mask(self.mask[:, None] == 1, self.model) if self.ragged else None
+        )
 
 
 class PlainDecoder:
@@ -70,30 +83,13 @@ class PlainDecoder:
         return self.start()
 
 
-@torch.no_grad()
-def _cache_passes_trial(model: Any) -> bool:
-    """Whether padding, repeating and dropping rows all leave the cached result equal to the plain one."""
-
-    def hidden(decoder: Decoder) -> Tensor:
-        decoder.start()
-        decoder.keep(torch.tensor([1, 0, 1], device=model.device))
-        decoder.advance(torch.tensor([1, 2, 3], device=model.device))
-        decoder.keep(torch.tensor([1, 2], device=model.device))
-        return decoder.advance(torch.tensor([3, 1], device=model.device)).hidden
-
-    prompts: list[tuple[int, ...]] = [(1, 2, 3, 1, 3, 2), (2,)]
-    try:
-        return agree(hidden(CachedDecoder(model, prompts)), hidden(PlainDecoder(model, prompts)))
-    except Exception:  # a model without such a cache fails in its own way
-        return False
-
-
 class CausalActor(TokenActor):
     auto_class = AutoModelForCausalLM
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         self.packer = Packer(model)
-        self.cached = _cache_passes_trial(model)
+        self.cached = decode_alike(model, partial(CachedDecoder, own_masks=self.packer.fits), PlainDecoder)
+        self.static_steps: StaticSteps | None = None
         super().__init__(model, tokenizer, settings)
         if (length := context_length(model.config, tokenizer)) is not None:
             room = length - settings.max_new_tokens
@@ -104,8 +100,28 @@ class CausalActor(TokenActor):
             )
             self.prompt_limit = min(self.prompt_limit, room)
 
+    def compile_decoding(self, device: torch.device) -> None:
+        def uncompiled(model: Any, prompts: list[tuple[int, ...]]) -> Decoder:
+            return StaticDecoder(CachedDecoder(model, prompts), StaticSteps(), 2)
+
+        require(
+            self.packer.fits and self.fused_head and decode_alike(self.model, uncompiled, PlainDecoder),
+            f"compile_decoding does not fit {type(self.model).__name__}: it needs full attention in every layer "
+            "and a plain linear output layer.",
+        )
+        self.static_steps = self.static_steps or StaticSteps.compiled(device)
+
+    @property
+    def _packs_weights(self) -> bool:
+        return self.static_steps is None
+
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
-        return (CachedDecoder if self.cached else PlainDecoder)(self.model, prompts)
+        if not self.cached:
+            return PlainDecoder(self.model, prompts)
+        decoder = CachedDecoder(self.model, prompts, self.packer.fits)
+        if self.static_steps is None:
+            return decoder
+        return StaticDecoder(decoder, self.static_steps, self.settings.max_new_tokens)
 
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         # The prompt's last token predicts the first action, and the last action predicts nothing.

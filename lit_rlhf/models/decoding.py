@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -12,6 +13,8 @@ from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
 from lit_rlhf.models.head import Reading, is_fusable, read, score_actions
 from lit_rlhf.models.kernels import packed_weights
+from lit_rlhf.models.packing import agree
+from lit_rlhf.models.shortcuts import sparse_tied_lookups
 from lit_rlhf.models.stopping import completes_stop_string, end_tokens
 from lit_rlhf.models.text import text_ids
 from lit_rlhf.types import Context, Rollout
@@ -35,6 +38,25 @@ def read_last(model: Any, inputs: dict[str, Any]) -> Reading:
     return read(model, inputs, lambda hidden: hidden[:, -1], logits=True)
 
 
+@torch.no_grad()
+def decode_alike(model: Any, fast: Callable[..., Decoder], plain: Callable[..., Decoder]) -> bool:
+    """Whether two kinds of decoder agree through padding, repeating and dropping rows."""
+
+    def last_reading(make: Callable[..., Decoder]) -> Any:
+        decoder = make(model, [(1, 2, 3, 1, 3, 2), (2,)])
+        decoder.start()
+        decoder.keep(torch.tensor([1, 0, 1], device=model.device))
+        decoder.advance(torch.tensor([1, 2, 3], device=model.device))
+        decoder.keep(torch.tensor([1, 2], device=model.device))
+        return decoder.advance(torch.tensor([3, 1], device=model.device))
+
+    try:
+        one, other = last_reading(fast), last_reading(plain)
+        return agree(one.hidden, other.hidden) and agree(one.logits, other.logits)
+    except Exception:  # a model that the fast one does not fit fails in its own way
+        return False
+
+
 class TokenActor(Actor):
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         super().__init__(model, tokenizer, settings)
@@ -53,11 +75,18 @@ class TokenActor(Actor):
     def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
 
+    @property
+    def _packs_weights(self) -> bool:
+        return True
+
     def _score(
         self, rollout: Rollout, temperature: float | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        inputs, pick = self._inputs(rollout)
-        reading = read(self.model, inputs, pick, logits=temperature is not None and not self.fused_head)
+        with (
+            sparse_tied_lookups(self.model) if temperature is not None and self.fused_head else nullcontext()
+        ):
+            inputs, pick = self._inputs(rollout)
+            reading = read(self.model, inputs, pick, logits=temperature is not None and not self.fused_head)
         if temperature is None:
             return reading.hidden, None, None
         actions = rollout.actions[rollout.mask].to(reading.hidden.device)
@@ -66,7 +95,8 @@ class TokenActor(Actor):
     @torch.no_grad()
     def sample(self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling) -> Rollout:
         # Sharded weights come and go with each pass, so they cannot be packed ahead.
-        with packed_weights(nn.Identity() if sampling.any_rank else self.model, len(contexts)):
+        packs = self._packs_weights and not sampling.any_rank
+        with packed_weights(self.model, len(contexts)) if packs else nullcontext():
             actions, mask, logprobs, values, stopped = self._decode(contexts, seeds, sampling)
         require(
             logprobs[mask].isfinite().all(),

@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 # Attention costs the square of a row's width, so rows are filled only to where that is still negligible.
 _ROW_WIDTH = 192
+# At this width attention takes about as long as the rest of a layer.
+_ATTENTION_BREAK_EVEN = 2000
 # A mask rules out flash attention, so packing must save at least this share of the tokens.
 _MIN_SAVING = 0.08
 
@@ -24,6 +26,11 @@ class Layout(NamedTuple):
     inputs: dict[str, Tensor]
     # For each sequence in turn: the flat positions of its prefix's last token and of its continuation.
     positions: Tensor
+
+
+class Plan(NamedTuple):
+    rows: list[list[list[int]]]  # of groups of sequence numbers; a group shares one prefix
+    width: int
 
 
 def pad_right(rows: Sequence[Ids], value: int = 0) -> Tensor:
@@ -48,8 +55,7 @@ def plain_layout(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: 
     return Layout(padded_inputs(rows, device), torch.tensor(positions, device=device))
 
 
-def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> tuple[list[list[list[int]]], int]:
-    """Rows of groups of sequence numbers, and the widest row's width. A group shares one prefix."""
+def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Plan:
     groups: list[list[int]] = []
     sizes: list[int] = []
     open_group: dict[tuple[int, ...], int] = {}
@@ -61,20 +67,37 @@ def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> tuple[lis
             sizes.append(len(prefix))
         groups[group].append(index)
         sizes[group] += len(rest)
-    count = min(len(groups), -(-sum(sizes) // max(*sizes, _ROW_WIDTH)))
+    # Narrow rows spare attention, and wide ones are easier to fill evenly.
+    widths = [max(sizes) * times / 4 for times in (4, 5, 6, 8)] + [max(*sizes, _ROW_WIDTH)]
+    counts = {
+        min(len(groups), max(int(sum(sizes) / width) + extra, 1)) for width in widths for extra in (0, 1)
+    }
+    return min(
+        (_spread(groups, sizes, count) for count in sorted(counts)),
+        key=lambda plan: len(plan.rows) * plan.width * (1 + plan.width / _ATTENTION_BREAK_EVEN),
+    )
+
+
+def _spread(groups: list[list[int]], sizes: list[int], count: int) -> Plan:
+    """The largest group first, each into the emptiest of `count` rows."""
     rows: list[list[list[int]]] = [[] for _ in range(count)]
     loads = [(0, row) for row in range(count)]
     for group in sorted(range(len(groups)), key=lambda group: -sizes[group]):
         load, row = loads[0]
         rows[row].append(groups[group])
         heapq.heapreplace(loads, (load + sizes[group], row))
-    return rows, max(loads)[0]
+    return Plan(rows, max(loads)[0])
 
 
-def packed_layout(
-    prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device, dtype: torch.dtype
-) -> Layout:
-    rows, width = _arrange(prefixes, continuations)
+def additive_mask(visible: Tensor, model: Any) -> Tensor:
+    """Which keys each query sees [B, Q, K], as attention adds it to its scores [B, 1, Q, K]."""
+    device = visible.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+
+
+def _packed_layout(model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids], plan: Plan) -> Layout:
+    (rows, width), device = plan, model.device
     wanted: list[list[int]] = [[] for _ in prefixes]
     # Each token's id, position, group and sequence. A prefix has sequence −1, and padding group −1.
     table = torch.tensor([0, 0, -1, -1]).repeat(len(rows), width, 1)
@@ -94,10 +117,7 @@ def packed_layout(
     ids, position_ids, group_of, sequence_of = table.to(device).permute(2, 0, 1).contiguous()
     related = (sequence_of[:, None, :] == -1) | (sequence_of[:, None, :] == sequence_of[:, :, None])
     visible = (related & (group_of[:, None, :] == group_of[:, :, None])).tril()
-    mask = torch.zeros(visible.shape, dtype=dtype, device=device).masked_fill_(
-        ~visible, torch.finfo(dtype).min
-    )
-    inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": mask[:, None]}
+    inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": additive_mask(visible, model)}
     return Layout(inputs, torch.tensor([position for each in wanted for position in each], device=device))
 
 
@@ -111,30 +131,31 @@ class Packer:
     """Lays out batches for one decoder: packed where that is right for it and pays, otherwise plain."""
 
     def __init__(self, model: Any) -> None:
-        self.fits = _has_only_full_attention(model) and _passes_trial(model)
+        self.fits = _takes_any_mask(model) and _passes_trial(model)
 
     def __call__(self, model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Layout:
         if self.fits:
-            rows, width = _arrange(prefixes, continuations)
+            plan = _arrange(prefixes, continuations)
             longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
-            if len(rows) * width <= (1 - _MIN_SAVING) * len(prefixes) * longest:
-                device = model.device
-                autocast = torch.is_autocast_enabled(device.type)
-                dtype = torch.get_autocast_dtype(device.type) if autocast else model.dtype
-                return packed_layout(prefixes, continuations, device, dtype)
+            if len(plan.rows) * plan.width <= (1 - _MIN_SAVING) * len(prefixes) * longest:
+                return _packed_layout(model, prefixes, continuations, plan)
         return plain_layout(prefixes, continuations, model.device)
 
 
-def _has_only_full_attention(model: Any) -> bool:
-    """A window or a recurrent state shows only on long inputs, so a short trial cannot rule it out."""
-    config = model.config.get_text_config()
+def has_only_full_attention(config: Any) -> bool:
+    """A window shows only on long inputs, so a short trial cannot rule it out."""
+    config = config.get_text_config(decoder=True)
     layer_types = getattr(config, "layer_types", None)
     windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    return set(layer_types) == {"full_attention"} if layer_types else not windowed
+
+
+def _takes_any_mask(model: Any) -> bool:
     return (
         getattr(model, "_supports_attention_backend", False)
         and not getattr(model, "_is_stateful", False)
-        and config._attn_implementation == "sdpa"
-        and (set(layer_types) == {"full_attention"} if layer_types else not windowed)
+        and model.config.get_text_config()._attn_implementation == "sdpa"
+        and has_only_full_attention(model.config)
     )
 
 
@@ -146,7 +167,7 @@ def _passes_trial(model: Any) -> bool:
         return model.base_model(**layout.inputs, use_cache=False)[0].flatten(0, 1)[layout.positions]
 
     try:
-        packed = hidden(packed_layout(prefixes, continuations, model.device, model.dtype))
+        packed = hidden(_packed_layout(model, prefixes, continuations, Plan([[[0, 1], [2]]], 11)))
         return agree(packed, hidden(plain_layout(prefixes, continuations, model.device)))
     except Exception:  # a model that cannot take such a mask fails in its own way
         return False

@@ -1,6 +1,7 @@
 """A sequence classifier that reads a prompt and a response: a reward, or a reward model in training."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import groupby, takewhile
@@ -12,8 +13,9 @@ from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.errors import UserError, require_choice, require_range
 from lit_rlhf.models.loading import Pretrained, context_length, quiet_transformers
-from lit_rlhf.models.packing import Packer, pad_right, padded_inputs
+from lit_rlhf.models.packing import Packer, agree, pad_right, padded_inputs
 from lit_rlhf.models.passes import in_passes
+from lit_rlhf.models.shortcuts import last_mlp_only_at
 from lit_rlhf.models.text import chat_ids, cut_text, join, shorten, text_ids, transcript
 from lit_rlhf.records import Prompt
 
@@ -51,6 +53,7 @@ class Scorer(nn.Module):
         # transformers gives decoders, and only them, a per-token head named `score`.
         self.packer = Packer(model) if isinstance(getattr(model, "score", None), nn.Module) else None
         self.settings = replace(settings, reads=settings.reads or ("joined" if self.packer else "pair"))
+        self.skips_mlp = bool(self.packer and self.packer.fits) and self._skipping_passes_trial()
 
     @property
     def max_length(self) -> int:
@@ -126,8 +129,21 @@ class Scorer(nn.Module):
         rests = [row.ids[len(prefix) :] for row, prefix in zip(rows, prefixes, strict=True)]
         inputs, positions = self.packer(self.model, prefixes, rests)
         last = positions[torch.tensor([len(rest) + 1 for rest in rests]).cumsum(0) - 1]
-        hidden = self.model.base_model(**inputs, use_cache=False)[0]
-        return self.model.score(hidden.flatten(0, 1).index_select(0, last)).float()
+        return self.model.score(self._hidden_at(inputs, last, self.skips_mlp)).float()
+
+    def _hidden_at(self, inputs: dict[str, Tensor], positions: Tensor, skip: bool) -> Tensor:
+        with last_mlp_only_at(self.model, positions) if skip else nullcontext():
+            hidden = self.model.base_model(**inputs, use_cache=False)[0]
+        return hidden.flatten(0, 1).index_select(0, positions)
+
+    @torch.no_grad()
+    def _skipping_passes_trial(self) -> bool:
+        inputs = padded_inputs([(1, 2, 3), (3, 1)], self.model.device)
+        positions = torch.tensor([2, 4], device=self.model.device)
+        try:
+            return agree(self._hidden_at(inputs, positions, True), self._hidden_at(inputs, positions, False))
+        except Exception:  # an MLP that takes or gives more than one tensor fails in its own way
+            return False
 
     @torch.no_grad()
     def score(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Tensor:

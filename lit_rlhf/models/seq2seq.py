@@ -1,6 +1,7 @@
 """The actor for encoder-decoders, such as T5 and BART."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rlhf.errors import UserError, require
 from lit_rlhf.models.actor import ActorSettings, distinct
-from lit_rlhf.models.decoding import Decoder, TokenActor, read_last
+from lit_rlhf.models.cache import grow_in_place
+from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
 from lit_rlhf.models.head import Reading
 from lit_rlhf.models.loading import context_length
-from lit_rlhf.models.packing import padded_inputs
+from lit_rlhf.models.packing import additive_mask, has_only_full_attention, padded_inputs
 from lit_rlhf.types import Context, Rollout
 
 
@@ -31,15 +33,23 @@ def _start_token(model: Any) -> int:
 
 
 class EncodedDecoder:
-    """Decodes over the model's cache. The encoder and the cross-attention keys run once per prompt."""
+    """Decodes over the model's cache. The encoder and the cross-attention keys run once per prompt.
 
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]]) -> None:
-        self.model = model
+    With `own_masks`, steps get finished masks. transformers would ask the device whether they are needed.
+    """
+
+    def __init__(self, model: Any, prompts: list[tuple[int, ...]], own_masks: bool = False) -> None:
+        self.model, self.own_masks = model, own_masks
+        self.length = 0
         self.states, self.mask = _encode(model, prompts)
         self.cache: Any = None
 
     def start(self) -> Reading:
-        return self.advance(torch.full((len(self.mask),), _start_token(self.model), device=self.mask.device))
+        reading = self.advance(
+            torch.full((len(self.mask),), _start_token(self.model), device=self.mask.device)
+        )
+        grow_in_place(self.cache)
+        return reading
 
     def keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
@@ -53,6 +63,11 @@ class EncodedDecoder:
             "cache": self.cache,
             "use_cache": True,
         }
+        self.length += 1
+        if self.own_masks:
+            everything = self.mask.new_ones(len(tokens), 1, self.length, dtype=torch.bool)
+            inputs["attention_mask"] = additive_mask(self.mask[:, None] == 1, self.model)
+            inputs["decoder_attention_mask"] = additive_mask(everything, self.model)
         reading = read_last(self.model, inputs)
         self.cache = reading.cache
         return reading
@@ -63,6 +78,9 @@ class Seq2SeqActor(TokenActor):
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         super().__init__(model, tokenizer, settings)
+        self.own_masks = has_only_full_attention(model.config) and decode_alike(
+            model, partial(EncodedDecoder, own_masks=True), EncodedDecoder
+        )
         if (length := context_length(model.config, tokenizer)) is not None:
             require(
                 max(settings.max_new_tokens, settings.max_prompt_tokens or 1) <= length,
@@ -71,7 +89,7 @@ class Seq2SeqActor(TokenActor):
             self.prompt_limit = min(self.prompt_limit, length)
 
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
-        return EncodedDecoder(self.model, prompts)
+        return EncodedDecoder(self.model, prompts, self.own_masks)
 
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         device = self.model.device

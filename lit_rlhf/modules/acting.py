@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from lit_rlhf.errors import require, require_range
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling
@@ -17,7 +18,7 @@ from lit_rlhf.models.text import Side
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.modules.engine import Opener
 from lit_rlhf.records import Example, Prompt
-from lit_rlhf.types import ActorOutput, Context, Rollout, stack_rows
+from lit_rlhf.types import ActorOutput, Context, Rollout
 
 
 class ActorModule(TuningModule):
@@ -37,6 +38,7 @@ class ActorModule(TuningModule):
         stop_after: int | None = None,
         rollout_batch_size: int = 128,
         sharded_generation: bool = False,
+        compile_decoding: bool = False,
         **kwargs: Any,
     ) -> None:
         """Options for prompts and responses. One left unset keeps what the starting model was tuned with.
@@ -52,6 +54,7 @@ class ActorModule(TuningModule):
             stop_after: Tokens to write before a stop string counts.
             rollout_batch_size: Responses that one device generates or scores at once.
             sharded_generation: Under FSDP, generate without ever holding the whole model. It is slower.
+            compile_decoding: Compile a causal model's decoding step, which on a GPU makes it a CUDA graph.
         """
         super().__init__(*args, **kwargs)
         require_range("rollout_batch_size", rollout_batch_size, 1)
@@ -71,9 +74,19 @@ class ActorModule(TuningModule):
         ActorSettings(**self._actor_settings)  # refuses an impossible value before any model loads
         self.rollout_batch_size = rollout_batch_size
         self.sharded_generation = sharded_generation
+        self.compile_decoding = compile_decoding
 
     def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
         self.actor = load_actor(open_part("model"), dtype, **self._actor_settings)
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        if self.compile_decoding and self._trainer:
+            require(
+                not self.sharded,
+                "compile_decoding cannot work with strategy fsdp, whose weights move. Use ddp.",
+            )
+            self.actor.compile_decoding(self.ranks.device)
 
     def _stored_models(self) -> dict[str, tuple[str, dict[str, Any]]]:
         return {"model": ("actor", {"actor": asdict(self.actor.settings)})}
@@ -126,13 +139,13 @@ class ActorModule(TuningModule):
     ) -> Rollout:
         """The rollout with the log-probabilities and values of a full pass by `actor`, on every rank."""
 
-        def score(rows: list[int]) -> tuple[Tensor, Tensor]:
+        def score(rows: list[int]) -> list[Tensor]:
             output = actor(rollout.select(rows), temperature)
-            return output.logprobs.cpu(), output.values.cpu()
+            return [row.clone() for row in torch.stack([output.logprobs, output.values], 2).cpu()]
 
         limit = min(self.rollout_batch_size, self.micro_batch_size or self.rollout_batch_size)
-        logprobs, values = zip(*self.ranks.map(score, len(rollout), limit), strict=True)
-        return replace(rollout, logprobs=stack_rows(logprobs), values=stack_rows(values))
+        both = pad_sequence(self._each_row(score, rollout.total_lengths(), limit), batch_first=True)
+        return replace(rollout, logprobs=both[..., 0], values=both[..., 1])
 
     @staticmethod
     def _shape_metrics(rollout: Rollout) -> dict[str, float]:

@@ -2,11 +2,11 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning import LightningModule
@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from lit_rlhf import internals
 from lit_rlhf.allocator import keep_freed_memory
-from lit_rlhf.distributed import Ranks, ranks_of
+from lit_rlhf.distributed import MicroBatch, Ranks, ranks_of
 from lit_rlhf.errors import require, require_choice, require_range
 from lit_rlhf.models.adapting import require_continuable
 from lit_rlhf.models.loading import Pretrained, open_pretrained
@@ -36,6 +36,7 @@ from lit_rlhf.modules.preflight import check_trainer
 from lit_rlhf.modules.resuming import require_same_weights
 from lit_rlhf.strategy import FSDP2Strategy, SafeCheckpointIO
 
+T = TypeVar("T")
 Opener = Callable[[str], Pretrained]
 """Gives a part of the module, `model` or `critic`, from its source or from a checkpoint."""
 
@@ -62,6 +63,7 @@ class Engine(LightningModule, ABC):
         warmup_steps: int = 0,
         max_grad_norm: float | None = 1.0,
         micro_batch_size: int | None = None,
+        micro_batch_tokens: int | None = None,
         gradient_checkpointing: bool = False,
         trust_remote_code: bool = False,
     ) -> None:
@@ -78,6 +80,7 @@ class Engine(LightningModule, ABC):
             warmup_steps: Iterations over which the rate rises.
             max_grad_norm: Each network's gradient is clipped to this norm.
             micro_batch_size: Rows per backward pass on one device. It saves memory and keeps the gradient.
+            micro_batch_tokens: The same as a budget of tokens, padding included. Rows of like length go together.
             gradient_checkpointing: Recompute activations in the backward pass, to save memory.
             trust_remote_code: Run code that comes with a model.
         """
@@ -87,6 +90,7 @@ class Engine(LightningModule, ABC):
         require_range("warmup_steps", warmup_steps, 0)
         require_range("max_grad_norm", max_grad_norm, 0, above=True)
         require_range("micro_batch_size", micro_batch_size, 1)
+        require_range("micro_batch_tokens", micro_batch_tokens, 1)
         require_quantize(quantize)
         self.lora, self.quantize = lora_options(lora), quantize
         require(
@@ -98,7 +102,7 @@ class Engine(LightningModule, ABC):
         self.lr, self.schedule, self.warmup_steps = lr, schedule, warmup_steps
         self.optimizer_name, self.optimizer_args = optimizer, optimizer_args or {}
         self.max_grad_norm = max_grad_norm
-        self.micro_batch_size = micro_batch_size
+        self.micro_batch_size, self.micro_batch_tokens = micro_batch_size, micro_batch_tokens
         self.gradient_checkpointing = gradient_checkpointing
         self.sources = Sources(trust_remote_code)
         self.ranks = Ranks()
@@ -252,17 +256,33 @@ class Engine(LightningModule, ABC):
             group["lr"] = factor * self._rate_of(group["name"])
         return factor * self.lr
 
+    def _micro_batches(
+        self, rows: Sequence[int], lengths: Sequence[int], limit: int | None
+    ) -> list[MicroBatch]:
+        if self.micro_batch_tokens is None:
+            return self.ranks.micro_batches(rows, limit)
+        return self.ranks.by_length(rows, lengths, limit, self.micro_batch_tokens)
+
+    def _each_row(
+        self, work: Callable[[list[int]], Iterable[T]], lengths: Sequence[int], limit: int | None
+    ) -> list[T]:
+        """`work`'s result for every row, in order and on every rank, computed in micro-batches."""
+        pieces = self._micro_batches(range(len(lengths)), lengths, limit)
+        parts = self.ranks.over(lambda rows: dict(zip(rows, work(rows), strict=True)), pieces)
+        results = {row: result for part in parts for row, result in part.items()}
+        return [results[row] for row in range(len(lengths))]
+
     def optimize(
-        self, rows: Sequence[int], terms_of: Callable[[list[int]], dict[str, Tensor]]
+        self, rows: Sequence[int], terms_of: Callable[[list[int]], dict[str, Tensor]], lengths: Sequence[int]
     ) -> dict[str, float]:
         """One optimizer step on `rows`, which are the same on every rank and are shared out here.
 
         `terms_of(some_rows)` returns scalars that add up over rows, `loss` among them, already divided by the
         count over all `rows`. So the gradient is the same however ranks and micro-batches split the rows.
-        Returns the terms' totals and the gradient norms.
+        `lengths[row]` is a row's tokens. Returns the terms' totals and the gradient norms.
         """
         strategy, totals, names = self.trainer.strategy, [], []
-        pieces = self.ranks.micro_batches(rows, self.micro_batch_size)
+        pieces = self._micro_batches(rows, lengths, self.micro_batch_size)
         for index, (piece, real) in enumerate(pieces):
             waits = isinstance(strategy, DDPStrategy) and index + 1 < len(pieces)
             with strategy.block_backward_sync() if waits else nullcontext():  # type: ignore[attr-defined]

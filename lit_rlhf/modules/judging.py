@@ -22,6 +22,10 @@ class EncodedLabel:
     rows: list[Encoded]
 
     @property
+    def tokens(self) -> int:
+        return sum(len(row.ids) for row in self.rows)
+
+    @property
     def pairs(self) -> list[tuple[int, int]]:
         """(better, worse) for each strictly ordered pair that truncation has left different."""
         label, count = self.label, len(self.rows)

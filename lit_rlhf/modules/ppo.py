@@ -134,7 +134,7 @@ class PPOPolicy(Policy):
         )
 
     def update(self, experience: Experience, epochs: int) -> None:
-        count, steps = len(experience.rollout), []
+        count, lengths, steps = len(experience.rollout), experience.rollout.total_lengths(), []
         orders = [
             permutation(count, self.seed, "minibatch", self.report.step, epoch) for epoch in range(epochs)
         ]
@@ -145,7 +145,9 @@ class PPOPolicy(Policy):
             for rows in minibatches:
                 tokens = int(experience.rollout.mask[rows].sum())
                 # Sorted, so that responses to one prompt meet in a micro-batch and share its pass.
-                steps.append(self.optimize(sorted(rows), partial(self.loss_terms, experience, tokens)))
+                steps.append(
+                    self.optimize(sorted(rows), partial(self.loss_terms, experience, tokens), lengths)
+                )
                 if self.early_stop_kl is not None and steps[-1]["approx_kl"] > self.early_stop_kl:
                     break
         self.record({name: fmean(step[name] for step in steps) for name in steps[0]})

@@ -86,7 +86,10 @@ class RewardModel(TuningModule):
             if labels:
                 seen: dict[int, Tensor] = {}
                 with self.phase("update"):
-                    self.record(self.optimize(range(len(labels)), partial(self.loss_terms, labels, seen)))
+                    loss_terms = partial(self.loss_terms, labels, seen)
+                    self.record(
+                        self.optimize(range(len(labels)), loss_terms, [each.tokens for each in labels])
+                    )
                 rewards = {
                     row: each for part in self.ranks.gather(lambda: seen) for row, each in part.items()
                 }
@@ -138,7 +141,7 @@ class RewardModel(TuningModule):
             return [each.cpu() for each in self._rewards([labels[row] for row in rows])]
 
         limit = self.micro_batch_size or self.data.batch_size
-        rewards = [each for part in self.ranks.map(rewards_of, len(labels), limit) for each in part]
+        rewards = self._each_row(rewards_of, [label.tokens for label in labels], limit)
         samples = [
             Sample(group, label.label.prompt, response, reward)
             for group, (label, each) in enumerate(zip(labels, rewards, strict=True))

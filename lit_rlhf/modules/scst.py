@@ -84,7 +84,8 @@ class SCSTPolicy(Policy):
         if rows:
             tokens = int(rollout.mask[rows].sum())
             with self.phase("update"):
-                self.record(self.optimize(rows, partial(self.loss_terms, rollout, weights, tokens)))
+                loss_terms = partial(self.loss_terms, rollout, weights, tokens)
+                self.record(self.optimize(rows, loss_terms, rollout.total_lengths()))
 
     def loss_terms(
         self, rollout: Rollout, weights: Tensor, tokens: int, rows: list[int]

@@ -29,7 +29,7 @@ class SupervisedPolicy(ActorModule):
             rollout = self._replay(batch.records)
             with self.phase("update"):
                 loss_terms = partial(self.loss_terms, rollout, int(rollout.mask.sum()))
-                self.record(self.optimize(range(len(rollout)), loss_terms))
+                self.record(self.optimize(range(len(rollout)), loss_terms, rollout.total_lengths()))
             self.record(self._shape_metrics(rollout) | {"truncated_responses": int((~rollout.stopped).sum())})
 
     def loss_terms(self, rollout: Rollout, tokens: int, rows: list[int]) -> dict[str, Tensor]:

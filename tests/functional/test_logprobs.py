@@ -10,7 +10,7 @@ from lit_rlhf.functional import logprobs
 from lit_rlhf.functional.logprobs import fused_logprobs, logprobs_from_logits
 
 
-@pytest.mark.parametrize("keep", [0, 2**25], ids=["recomputed", "kept"])
+@pytest.mark.parametrize("keep", [0, 6 * 128, 2**25], ids=["recomputed", "partly", "kept"])
 @pytest.mark.parametrize("temperature", [1.0, 0.5])
 @pytest.mark.parametrize("shares", [(1, 0), (0, 1), (1, 0.3)], ids=["logprobs", "entropy", "both"])
 def test_the_fused_head_equals_torchs_distribution(keep, temperature, shares, monkeypatch):

@@ -119,7 +119,7 @@ def test_it_learns_the_toy_task(name, folder):
 @every_module
 def test_micro_batches_and_gradient_checkpointing_keep_the_gradient(name, folder):
     gradients = []
-    for options in ({}, {"micro_batch_size": 1}, {"micro_batch_size": 3, "gradient_checkpointing": True}):
+    for options in ({}, {"micro_batch_tokens": 24}, {"micro_batch_size": 3, "gradient_checkpointing": True}):
         rewards = {} if name == "supervised" else {"rewards": tiny.noise}
         fit(make(name, folder, **options, **rewards), data(10, 4), recorded := Gradients(), max_steps=1)
         gradients.append(recorded.steps[0])

@@ -37,10 +37,19 @@ def test_ranks_get_equally_many_micro_batches_and_each_row_once(rows, size, limi
     assert all(1 <= len(piece.rows) <= (limit or rows) for plan in plans for piece in plan)
 
 
+def test_a_token_budget_groups_rows_of_like_length():
+    lengths = [3, 9, 2, 4, 20, 3, 5, 1, 1, 1]
+    first, second = (Ranks(rank, 2).by_length(range(10), lengths, 4, 12) for rank in range(2))
+    assert first == [([4], True), ([1], True), ([0, 2, 3], True)]
+    assert second == [([5, 6], True), ([7, 8, 9], True), ([7], False)]
+    assert [len(piece.rows) for piece in Ranks().by_length(range(5), [1] * 5, 2, 100)] == [2, 2, 1]
+
+
 @pytest.mark.parametrize(
-    ("strategy", "micro_batch_size"), [("ddp", None), ("ddp", 2), ("fsdp", None), ("fsdp", 1)]
+    ("strategy", "split"),
+    [("ddp", {}), ("ddp", {"micro_batch_size": 2}), ("fsdp", {}), ("fsdp", {"micro_batch_tokens": 20})],
 )
-def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, micro_batch_size, model):
+def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, split, model):
     policy = {"rewards": "tests.probes.by_length", "max_new_tokens": 9, "reference": model(seed=1)}
     cases = [
         (
@@ -52,11 +61,11 @@ def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, micro_b
         ("SupervisedPolicy", model("t5"), {"max_new_tokens": 8}),
         ("RewardModel", model("bert"), {}),
     ]
-    job = Job(probes.first_gradients, strategy, cases, micro_batch_size, ranks=2)
-    probes.first_gradients("single", cases, None)
+    job = Job(probes.first_gradients, strategy, cases, split, ranks=2)
+    probes.first_gradients("single", cases, {})
     job.succeed()
     for rank in (0, 1):
-        results = zip(load("single-None-0.pt"), load(f"{strategy}-{micro_batch_size}-{rank}.pt"), strict=True)
+        results = zip(load("single-0.pt"), load(f"{strategy}-{rank}.pt"), strict=True)
         for (gradient, metrics), (shared_gradient, shared_metrics) in results:
             assert_close(shared_gradient, gradient, atol=1e-5, rtol=0)
             assert untimed([shared_metrics])[0] == pytest.approx(untimed([metrics])[0], abs=1e-4)
