@@ -9,6 +9,7 @@ from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.options import Count, Dtype, Positive
 from lit_rlhf.rewards.pool import ModelPool
+from lit_rlhf.rewards.words import as_sentence
 
 
 @dataclass
@@ -50,19 +51,22 @@ class MaskedFluency(BuiltIn, key="masked_fluency"):
         scale: About the largest logit that the model gives.
         max_length: Tokens that it reads. Default: the model's limit.
         dtype: The precision of its weights.
+        as_sentence: Read it with a capital and a full stop, which a selector of words cannot add itself.
     """
 
     model: str | Path = "distilbert/distilroberta-base"
     scale: Positive = 40.0
     max_length: Count | None = None
     dtype: Dtype = "float32"
+    as_sentence: bool = False
 
     def load(self, pool: ModelPool) -> None:
         self._likelihood = pool.get(self.model, "masked", MaskedLikelihood, self.dtype)
 
     def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float]:
-        logits = self._likelihood.mean_logit([response.strip() for response in responses], self.max_length)
-        return _zero_if_blank(responses, (logits / self.scale).tolist())
+        texts = [as_sentence(response) if self.as_sentence else response.strip() for response in responses]
+        logits = self._likelihood.mean_logit(texts, self.max_length)
+        return _zero_if_blank(texts, (logits / self.scale).tolist())
 
 
 def _zero_if_blank(responses: list[str], scores: list[float]) -> list[float]:

@@ -12,6 +12,7 @@ from torch.nn.functional import cosine_similarity
 
 from lit_rlhf import UserError
 from lit_rlhf.rewards import CausalFluency, Classifier, LearnedReward, MaskedFluency, Similarity
+from lit_rlhf.rewards.words import as_sentence
 from tests import tiny
 from tests.rewards.helpers import CHAT, loaded, one, score
 
@@ -129,6 +130,14 @@ def test_masked_fluency_on_either_path(masked, kind, linear):
     run, reward = plain(masked(kind), "AutoModelForMaskedLM"), MaskedFluency(kind)
     assert reward(PROMPTS, TEXTS) == approx([mean_logit(run, wrapped(text)) / 40 for text in TEXTS], abs=1e-6)
     assert reward._likelihood.linear_head == linear
+
+
+def test_fluency_can_read_a_fragment_as_a_sentence(model):
+    fragments = [" the film was ``good'',", '"a film."', "was it good?", ", "]
+    sentences = ["The film was good.", "A film.", "Was it good?", ""]
+    assert [as_sentence(each) for each in fragments] == sentences
+    expected = MaskedFluency(model("bert"))([""] * 4, sentences)
+    assert MaskedFluency(model("bert"), as_sentence=True)([""] * 4, fragments) == approx(expected)
 
 
 def test_a_long_text_keeps_its_special_tokens(model):
