@@ -67,7 +67,7 @@ def test_a_recipe_parses_reads_its_data_and_leaves_room_for_the_users(path):
     config = yaml.safe_load(path.read_text())
     assert not {"val_path", "test_path", "columns"} & set(config["data"])
     if "rewards" in config["model"]:
-        RewardPanel(config["model"]["rewards"]).use_columns([])
+        RewardPanel(config["model"]["rewards"]).use_columns(cli.datamodule.column_names)
 
 
 @pytest.mark.hub

@@ -13,6 +13,8 @@ SPECIALS = ["<pad>", "<s>", "</s>", "<unk>"]
 WORDS = ["good", "bad", "the", "film", "was", "a", "very", "plot", "and", "is", "so", "."]
 PAD, BOS, EOS = 0, 1, 2
 VOCAB = len(SPECIALS) + len(WORDS)
+_CHAT_TOKENS = ["<end>", "<system>", "<user>", "<assistant>"]
+CHAT_SIZES = {"vocab_size": VOCAB + len(_CHAT_TOKENS), "max_position_embeddings": 256}
 
 _IDS = {"pad_token_id": PAD, "bos_token_id": BOS, "eos_token_id": EOS}
 _SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
@@ -78,6 +80,18 @@ def make_tokenizer(template=None, words=WORDS, **options):
         core.post_processor = processors.TemplateProcessing(template, pair, [("<s>", BOS), ("</s>", EOS)])
     names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **(names | options))
+
+
+def chat_tokenizer(bos_by_template=True, bos_by_tokenizer=True):
+    """Its turns end in <end>, which is not its end-of-sequence token. Its model needs `CHAT_SIZES`."""
+    tokenizer = make_tokenizer("<s> $A" if bos_by_tokenizer else None)
+    tokenizer.add_tokens(_CHAT_TOKENS, special_tokens=True)
+    tokenizer.chat_template = (
+        "<s> " * bos_by_template
+        + "{% for turn in messages %}<{{ turn.role }}> {{ turn.content }} <end> {% endfor %}"
+        + "{% if add_generation_prompt %}<assistant> {% endif %}"
+    )
+    return tokenizer
 
 
 def make_model(kind, auto_class=None, seed=0, **overrides):

@@ -117,6 +117,9 @@ class Console(ProgressBar, ReportCallback):
         sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in pl_module.data.splits.items() if rows)
         devices = f"{trainer.world_size} × {trainer.strategy.root_device.type}"
         log.info(f"{type(pl_module).__name__} from {pl_module.pretrained}, on {devices}. Rows: {sizes}.")
+        if pl_module.lora is not None:
+            trainable = sum(weight.numel() for weight in pl_module.parameters() if weight.requires_grad)
+            log.info(f"LoRA: {trainable:,} parameters train.")
         if trainer.global_step:
             log.info(f"Resuming at step {trainer.global_step}.")
         self._began = (trainer.global_step, time.monotonic())

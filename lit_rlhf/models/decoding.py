@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lit_rlhf.errors import require
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
+from lit_rlhf.models.adapting import adapter_of
 from lit_rlhf.models.head import Reading, is_fusable, read, score_actions
 from lit_rlhf.models.kernels import packed_weights
 from lit_rlhf.models.packing import agree
@@ -95,7 +96,8 @@ class TokenActor(Actor):
     @torch.no_grad()
     def sample(self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling) -> Rollout:
         # Sharded weights come and go with each pass, so they cannot be packed ahead.
-        packs = self._packs_weights and not sampling.any_rank
+        # Under LoRA a packed copy of the base would be the run's largest cost in memory.
+        packs = self._packs_weights and not sampling.any_rank and adapter_of(self.model) is None
         with packed_weights(self.model, len(contexts)) if packs else nullcontext():
             actions, mask, logprobs, values, stopped = self._decode(contexts, seeds, sampling)
         require(

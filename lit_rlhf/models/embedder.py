@@ -2,14 +2,12 @@
 
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel
-from transformers.utils import cached_file
 
 from lit_rlhf.errors import UserError, first_line, require
 from lit_rlhf.models.frozen import FrozenTextModel
@@ -79,17 +77,9 @@ def _poolings(pretrained: Pretrained) -> list[str]:
 
 def _read_json(pretrained: Pretrained, name: str) -> Any:
     """A file beside the model's weights, or None if there is none."""
-    source = pretrained.source
-    if source is None:
-        return None
     try:
-        path = cached_file(
-            source.location,
-            name,
-            revision=source.fingerprint if source.on_hub else None,
-            _raise_exceptions_for_missing_entries=False,
-        )
-        return None if path is None else json.loads(Path(path).read_bytes())
+        path = pretrained.base.file(name)
+        return None if path is None else json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot read {name} of the model {pretrained.name}.\n({first_line(error)})"

@@ -174,11 +174,12 @@ def _open_adapter(source: Source) -> Pretrained:
 def _open_base(adapter: Adapter, name: str) -> Pretrained:
     base = adapter.base
     base.require_unchanged(name)
-    require(
-        base.is_checkpoint or not base.file(ADAPTER_CONFIG),
-        f"{name} is an adapter for {base.location}, which is an adapter too. Merge that one first.",
-    )
-    return open_pretrained(base)
+    opened = None if base.file(ADAPTER_CONFIG) else open_pretrained(base)
+    if opened is None or opened.adapter is not None:
+        raise UserError(
+            f"{name} is an adapter for {base.location}, which is an adapter too. Merge that one first."
+        )
+    return opened
 
 
 def open_stored(

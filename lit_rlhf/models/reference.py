@@ -68,6 +68,8 @@ def load_reference(pretrained: Pretrained, policy: Actor, dtype: torch.dtype) ->
     if _can_share(policy, pretrained):
         return SharedReference(policy, pretrained)
     # Held as the policy is: a run that needs a quantised policy has no room for a wide reference.
-    quantize = own.quantize if (own := adapter_of(policy.model)) else None
-    pretrained = replace(pretrained, quantize=quantize, device=policy.model.device, plain=not quantize)
+    held = own.quantize if (own := adapter_of(policy.model)) else None
+    pretrained = replace(
+        pretrained, quantize=held or pretrained.quantize, device=policy.model.device, plain=not held
+    )
     return build_actor(pretrained, dtype, policy.settings).requires_grad_(False)

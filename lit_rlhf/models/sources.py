@@ -31,6 +31,8 @@ class Source:
 
     def file(self, name: str) -> Path | None:
         """A file beside the weights, if there is one."""
+        if self.is_checkpoint:
+            return None
         revision = self.fingerprint if self.on_hub else None
         found = cached_file(
             self.location, name, revision=revision, _raise_exceptions_for_missing_entries=False

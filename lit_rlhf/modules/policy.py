@@ -138,7 +138,8 @@ class Policy(ActorModule):
         self.panel.load(self.sources, self.ranks.device)
         super()._prepare()
         if source is not None and self.reference is None:
-            self._frozen.reference = load_reference(open_pretrained(source), self.actor, self.weights_dtype)
+            pretrained = replace(open_pretrained(source), quantize=self.quantize)
+            self._frozen.reference = load_reference(pretrained, self.actor, self.weights_dtype)
 
     def configure_model(self) -> None:
         was_sharded = self.sharded

@@ -5,6 +5,7 @@ from lit_rlhf.rewards.compared import Bleu, EditRate, Rouge
 from lit_rlhf.rewards.fluency import CausalFluency, MaskedFluency
 from lit_rlhf.rewards.learned import Classifier, LearnedReward
 from lit_rlhf.rewards.length import CompressionRatio, Length
+from lit_rlhf.rewards.matching import Matches
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.similarity import Similarity
 from lit_rlhf.rewards.statistics import Estimate, summarize, text_figures
@@ -23,6 +24,7 @@ __all__ = [
     "LearnedReward",
     "Length",
     "MaskedFluency",
+    "Matches",
     "RequiredWords",
     "Reward",
     "Rouge",

@@ -11,10 +11,12 @@ from torch.testing import assert_close
 
 import lit_rlhf
 from lit_rlhf import LabelDataModule, PPOPolicy, PromptDataModule, RewardModel, UserError
+from lit_rlhf.cli.lightning import TrainingCLI
+from lit_rlhf.cli.plan import make_plan
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.loading import open_pretrained
 from lit_rlhf.models.sources import Sources
-from lit_rlhf.rewards import LearnedReward
+from lit_rlhf.rewards import LearnedReward, Similarity
 from tests import tiny
 from tests.harness import fit, kept_in, load, make_trainer, run_cli
 
@@ -214,9 +216,14 @@ def test_an_adapter_is_tied_to_the_weights_that_it_trained_on(model):
     module = policy("whole")  # its base is a checkpoint
     train(module)
     assert_close(logits(load_actor(opened("run/export")).model), logits(module.actor.model))
+    assert Similarity("run")(["the film"], ["the film"]) == pytest.approx([1])
     Path("whole").rename("moved")
     with pytest.raises(UserError, match=r"adapter for the model at .*whole/best.ckpt, which is no longer"):
         load_actor(opened("run"))
+    shutil.copytree("run/export", "edited")
+    config = Path("edited/adapter_config.json")
+    config.write_text(config.read_text().replace("/whole/", "/moved/"))
+    assert_close(logits(load_actor(opened("edited")).model), logits(module.actor.model))
     train(policy(model(seed=1), lora=None), "whole", steps=1)
     for name in ("run", "run/export"):
         with pytest.raises(UserError, match="has other weights"):
@@ -255,3 +262,16 @@ def test_an_adapter_that_cannot_train_on_is_refused(model):
     config.write_text(config.read_text().replace(model(), model(n_layer=1)))
     with pytest.raises(UserError, match="does not fit its base model"):
         policy("tuned").build()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--model.lora.r", "16", "--model.quantize", "none"], {"r": 16, "lora_alpha": 16}),
+        (["--model.lora", "true"], {}),
+        (["--model.lora", "true", "--model.lora.r", "2"], {"r": 2}),
+        (["--model.lora", "false"], None),
+    ],
+)
+def test_flags_change_the_recipes_adapter(flags, expected):
+    assert TrainingCLI(make_plan(["fit", "--config", "chat_lora", *flags])).model.lora == expected

@@ -2,6 +2,7 @@
 
 import importlib.util
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from lit_rlhf.models.quantization import quantized_layers
 from lit_rlhf.rewards import LearnedReward
 from tests import tiny
 from tests.cases import write_case
-from tests.harness import Gradients, assert_same_run, cli_job, fit, read_rows, run_cli
+from tests.harness import Gradients, assert_same_run, cli_job, fit, make_trainer, read_rows, run_cli
 from tests.modules.test_lora import data, logits, opened, policy, train
 from tests.suites.test_exact_resume import interrupt_and_resume
 
@@ -84,6 +85,24 @@ def test_resume_is_exact_on_two_ranks_in_16_bits(model):
     interrupt_and_resume(write_case("ppo-lora", model), "ddp", *flags)
     assert_same_run("whole", "broken")
     assert read_rows("whole/metrics.jsonl")[0]["val/kl"] == 0
+
+
+def test_a_run_from_a_quantised_adapter_starts_at_its_reference(model):
+    train(policy(model("llama"), quantize="4bit"), steps=1)
+    for lora, quantize in product((True, False), (None, "none")):
+        module = policy("run", lora=lora, quantize=quantize)
+        assert abs(make_trainer().validate(module, data(), verbose=False)[0]["val/kl"]) < 1e-5
+        assert bool(quantized_layers(module)) == (lora and quantize is None)
+
+
+@pytest.mark.gpu
+@both
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_quantised_base_trains_on_a_gpu(bits, precision, model):
+    module = policy(model("llama"), quantize=bits)
+    recorder = fit(module, data(), max_steps=2, accelerator="cuda", devices=1, precision=precision)
+    first, second = recorder.series("train/kl")
+    assert abs(first) < 1e-4 < abs(second)
 
 
 def test_fsdp_is_refused_whether_quantising_is_asked_for_or_inherited(model):

@@ -15,6 +15,7 @@ from lit_rlhf.rewards import (
     Distinct,
     EditRate,
     Length,
+    Matches,
     RequiredWords,
     Rouge,
 )
@@ -178,3 +179,13 @@ def test_any_text_scores_between_0_and_1_whatever_its_neighbours(reward):
     together = reward(prompts, responses)
     assert all(0 <= each <= 1 for each in together)
     assert together == [one(reward, *row) for row in zip(responses, prompts, strict=True)]
+
+
+def test_matches_searches_for_a_fixed_pattern_or_each_rows_own():
+    texts = [" 42\n", "It is 42.", "none"]
+    assert Matches(r"^\d+$")(["?"] * 3, texts) == [1, 0, 0]
+    assert Matches(column="wanted")(["?"] * 3, texts, wanted=["43", 42, None]) == [0, 1, None]
+    with pytest.raises(ValueError, match="is not a regular expression"):
+        Matches("(")
+    with pytest.raises(ValueError, match="needs either `pattern`, or `column`"):
+        Matches()

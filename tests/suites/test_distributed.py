@@ -60,6 +60,7 @@ def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, split, 
         ("SCSTPolicy", model(), {**policy, "num_samples": 3}),
         ("SupervisedPolicy", model("t5"), {"max_new_tokens": 8}),
         ("RewardModel", model("bert"), {}),
+        ("SCSTPolicy", model("bert"), {"rewards": policy["rewards"], "num_samples": 3, "lora": True}),
     ]
     job = Job(probes.first_gradients, strategy, cases, split, ranks=2)
     probes.first_gradients("single", cases, {})

@@ -1,0 +1,48 @@
+"""A reward that checks a response against a regular expression."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import regex
+
+from lit_rlhf.errors import UserError, require
+from lit_rlhf.records import Prompt
+from lit_rlhf.rewards.builtin import BuiltIn
+
+_SECONDS_PER_SEARCH = 1.0
+
+
+@dataclass
+class Matches(BuiltIn, key="matches"):
+    """1 if a regular expression matches somewhere in the response, and otherwise 0.
+
+    Args:
+        pattern: The same for every row. With `^` and `$` it must match the whole response, less outer spaces.
+        column: Holds each row's own. The reward does not apply to a row with none.
+    """
+
+    pattern: str | None = None
+    column: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            (self.pattern is None) != (self.column is None),
+            f"The reward {self.key} needs either `pattern`, or `column`, which holds each row's own.",
+        )
+        _found(self.pattern, "")
+
+    def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float | None]:
+        patterns = columns[0] if columns else [self.pattern] * len(responses)
+        return [_found(pattern, response) for pattern, response in zip(patterns, responses, strict=True)]
+
+
+def _found(pattern: Any, response: str) -> float | None:
+    if pattern is None or pattern == "":
+        return None
+    try:
+        return float(bool(regex.search(str(pattern), response.strip(), timeout=_SECONDS_PER_SEARCH)))
+    except regex.error as error:
+        raise UserError(f"{pattern!r} is not a regular expression: {error}.") from error
+    except TimeoutError as error:
+        raise UserError(f"The pattern {pattern!r} takes too long to search for. Simplify it.") from error

@@ -1,0 +1,66 @@
+"""The commands of the tutorial and of the page for TRL's users, run as written but on tiny models."""
+
+import re
+import shlex
+from pathlib import Path
+from string import Template
+
+import pytest
+
+from lit_rlhf.cli.lightning import MODULES, TrainingCLI
+from lit_rlhf.cli.plan import make_plan
+from tests import tiny
+from tests.harness import load, read_rows, run_cli
+
+DOCS = Path(__file__).parents[1] / "docs"
+_SHORTER = {
+    "fit": ["--trainer.max_steps", 1, "--write_report", "false", "--data.val_size", 4],
+    "label": ["--limit", 16],
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def follow(model):
+    names = {
+        "MODEL": tiny.save_model("chat", "llama", tokenizer=tiny.chat_tokenizer(), **tiny.CHAT_SIZES),
+        "JUDGE": model("bert", "AutoModelForSequenceClassification", id2label={0: "NEGATIVE", 1: "POSITIVE"}),
+    }
+
+    def run(page):
+        for line in "".join(blocks(page, "bash")).replace("\\\n", "").splitlines():
+            if line and line.partition("=")[0] not in names:
+                program, command, *arguments = shlex.split(Template(line).substitute(names))
+                assert program == "lit-rlhf"
+                run_cli(command, *arguments, *_SHORTER.get(command, []))
+
+    return run
+
+
+def test_the_tutorial(follow):
+    follow("tutorial.md")
+    assert abs(read_rows("checkpoints/ppo/version_0/metrics.jsonl")[0]["val/kl"]) < 1e-4
+    stored = load("checkpoints/ppo/version_0/last.ckpt")["lit_rlhf"]["models"]["model"]
+    assert stored["settings"]["actor"]["system_prompt"] == "Reply as a good listener."
+    assert Path("listener-adapter/adapter_model.safetensors").exists()
+    (example,) = blocks("tutorial.md", "python")
+    exec(example, names := {})
+    assert names["inputs"]["input_ids"][0, :2].tolist() == [tiny.BOS, tiny.VOCAB + 1]  # <s> <system>
+
+
+def test_the_run_for_trls_users(follow):
+    Path("my_rewards.py").write_text(*blocks("from_trl.md", "python"))
+    follow("from_trl.md")
+    assert read_rows("runs/rloo/metrics.jsonl")[-1]["reward/brief"] < 0
+    assert Path("merged/model.safetensors").exists()
+
+
+def test_every_option_that_trls_are_mapped_to_exists():
+    flags = ["--model.pretrained", "unread", "--data.path", "unread"]
+    parsers = [TrainingCLI(make_plan(["fit", "--module", name, *flags])).parser for name in MODULES]
+    known = {option for parser in parsers for option in parser._option_string_actions}
+    named = set(re.findall(r"`(--[\w.]+)`", (DOCS / "from_trl.md").read_text()))
+    assert len(named) > 40 and not named - known
