@@ -67,23 +67,23 @@ class _FusedHead(torch.autograd.Function):
         keep: int,
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
-        peaks, totals, moments, kept = [], [], [], []
+        blocks, kept = _blocks(hidden, weight), []
+        # Made ahead: small results that outlive a block would keep the allocator from reusing its memory.
+        peak, total, moment = (chosen.new_empty(len(blocks), len(hidden)) for _ in range(3))
         with torch.autocast(hidden.device.type, enabled=False):
-            for block in _blocks(hidden, weight):
+            for index, block in enumerate(blocks):
                 logits = _block_logits(hidden, weight, bias, block, 1 / temperature)
                 column, inside = _locate(actions, block)
-                chosen = torch.where(inside, logits.gather(1, column)[:, 0], chosen)
-                peaks.append(logits.amax(1))
-                shifted = logits.sub_(peaks[-1][:, None])
+                torch.where(inside, logits.gather(1, column)[:, 0], chosen, out=chosen)
+                peak[index] = logits.amax(1)
+                shifted = logits.sub_(peak[index][:, None])
                 weights = exponentiate(shifted)
-                totals.append(weights.sum(1))
-                moments.append(shifted.mul_(weights).sum(1))
+                total[index], moment[index] = weights.sum(1), shifted.mul_(weights).sum(1)
                 if len(hidden) * block.stop <= keep:
                     kept.append(weights)
-            peak, total = torch.stack(peaks), torch.stack(totals)  # [blocks, M]
             normalizer = torch.logsumexp(peak + total.log(), 0)
             peak_logprobs = peak - normalizer
-            entropy = -(peak_logprobs.exp() * (torch.stack(moments) + peak_logprobs * total)).sum(0)
+            entropy = -(peak_logprobs.exp() * (moment + peak_logprobs * total)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, actions, peak, peak_logprobs, entropy, *kept)
         ctx.temperature = temperature
         ctx.set_materialize_grads(False)
