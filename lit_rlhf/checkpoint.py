@@ -12,7 +12,7 @@ import torch
 from lit_rlhf.errors import UserError, require, require_known_format
 from lit_rlhf.files import replacing
 
-FORMAT_VERSION = 2  # since 2, a model may be an adapter and the name of its base
+FORMAT_VERSION = 1
 KEY = "lit_rlhf"
 
 

@@ -76,6 +76,8 @@ def test_it_resumes_and_trains_on_as_its_run_did(path):
     assert [row["step"] for row in read_rows("run/metrics.jsonl")] == list(range(SAVED_AT + 1, STEPS + 1))
     expected = json.loads(path.with_suffix(".json").read_bytes())
     assert later_metrics("run") == pytest.approx(expected, rel=1e-3, abs=1e-4)
+    # A reworded entry would go unchecked.
+    assert load(path)["lit_rlhf"]["identity"].keys() <= load("run/last.ckpt")["lit_rlhf"]["identity"].keys()
 
 
 @every_checkpoint

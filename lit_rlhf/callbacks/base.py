@@ -19,6 +19,11 @@ class ReportCallback(Callback):
         """Called on every rank once `RevertToBest` has restored the module, after this step's `on_report`."""
 
 
+def scored_alike(stored: dict[str, Any], module: Any) -> bool:
+    """Whether `stored`, an earlier `scoring()`, still holds. An option that its release lacked cannot differ."""
+    return all(stored.get(name, value) == value for name, value in module.scoring().items())
+
+
 def require_policy(callback: Callback, module: Any) -> None:
     require(
         hasattr(module, "controls"),

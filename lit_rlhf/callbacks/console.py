@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from lit_rlhf import runs
-from lit_rlhf.callbacks.base import ReportCallback
+from lit_rlhf.callbacks.base import ReportCallback, scored_alike
 from lit_rlhf.callbacks.run_folder import RunFolder
 from lit_rlhf.models.text import transcript
 from lit_rlhf.terminal import one_line, printable
@@ -77,6 +77,11 @@ class Console(ProgressBar, ReportCallback):
     """Shows on rank 0 whatever is logged to the `lit_rlhf` logger, which `RunFolder` also writes to log.txt."""
 
     def __init__(self, bar: bool = True) -> None:
+        """Shows the run at the terminal.
+
+        Args:
+            bar: Show progress between validations too.
+        """
         super().__init__()
         self.bar = bar
         self._summaries: dict[str, Any] = {}  # "first", and "best" with its step and score
@@ -107,7 +112,7 @@ class Console(ProgressBar, ReportCallback):
             log.propagate = False  # or each line would show twice once a library configures logging
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._summaries.get("scoring") != pl_module.scoring():
+        if not scored_alike(self._summaries.get("scoring", {}), pl_module):
             self._summaries.pop("best", None)
         self._summaries["scoring"] = pl_module.scoring()
         if self._printer is None:

@@ -8,7 +8,7 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from lit_rlhf.callbacks.base import ReportCallback, require_validation
+from lit_rlhf.callbacks.base import ReportCallback, require_validation, scored_alike
 from lit_rlhf.callbacks.cadence import Cadence
 from lit_rlhf.errors import require_range
 from lit_rlhf.types import Report
@@ -70,7 +70,7 @@ class RevertToBest(ReportCallback):
         )
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._best and self._best["scoring"] != pl_module.scoring():
+        if self._best and not scored_alike(self._best["scoring"], pl_module):
             self._best, self._recent = {}, []
             if trainer.is_global_zero:
                 log.info("RevertToBest forgets its best, as val/score is now measured with other options.")

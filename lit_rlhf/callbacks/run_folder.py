@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_rlhf import internals, runs
 from lit_rlhf.allocator import release_freed_memory
-from lit_rlhf.callbacks.base import ReportCallback
+from lit_rlhf.callbacks.base import ReportCallback, scored_alike
 from lit_rlhf.callbacks.journal import sample_row
 from lit_rlhf.callbacks.loggers import RunLogger
 from lit_rlhf.callbacks.signals import Interrupted, StopSignals
@@ -61,7 +61,7 @@ class RunFolder(Checkpoint, ReportCallback):
         self.best_score: float | None = None
         self.best_step: int | None = None
         self._kept: list[str] = []
-        self._scoring: list[Any] = []
+        self._scoring: dict[str, Any] = {}
         self._loaded: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
         self._ranks = Ranks()
@@ -126,7 +126,7 @@ class RunFolder(Checkpoint, ReportCallback):
                 write_text(self.store.folder / runs.CONFIG, self.command["config"])
             for note in self.notes:
                 log.info(note)
-            if has_best and state["scoring"] != self._scoring:
+            if has_best and not scored_alike(state["scoring"], pl_module):
                 has_best, name = False, f"best_step_{state['best_step']}.ckpt"
                 link(self.store.folder / runs.BEST, self.store.folder / name)
                 log.info(f"val/score is now measured with other options. The best so far is kept as {name}.")

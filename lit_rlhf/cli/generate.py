@@ -17,10 +17,10 @@ from lit_rlhf.terminal import printable
 
 def add_sampling_options(parser: argparse.ArgumentParser, num_samples: int) -> None:
     parser.add_argument("--num_samples", type=int, default=num_samples, help="responses per prompt")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="fixes the samples")
     parser.add_argument("--max_new_tokens", type=int, help="default: as the model was tuned, or 32")
     parser.add_argument("--max_prompt_tokens", type=int, help="default: as the model was tuned, or 512")
-    parser.add_argument("--temperature", type=float, default=1.0)
+    parser.add_argument("--temperature", type=float, default=1.0, help="below 1 favours likely tokens")
     parser.add_argument("--top_k", type=int, help="sample among the k likeliest tokens")
     parser.add_argument("--top_p", type=float, help="sample among the likeliest tokens that hold this share")
     parser.add_argument("--prompt_template", help="text around {prompt} (default: as the model was tuned)")

@@ -119,10 +119,11 @@ class SelectorActor(Actor):
         return Rollout.unscored(contexts, responses, actions, [True] * len(actions))
 
     def diagnostics(self, rollout: Rollout) -> dict[str, float]:
-        """Both near their extremes (1 and 0) mean that the selector has collapsed to one answer."""
+        """The last two near their extremes (1 and 0) mean that the selector has collapsed to one answer."""
         taken = rollout.logprobs[rollout.mask].exp()
         keep = torch.where(rollout.actions[rollout.mask] == 1, taken, 1 - taken)
         return {
+            "length": float(rollout.actions[rollout.mask].sum() / len(rollout)),  # words kept, not decided on
             "max_probability": float(torch.maximum(keep, 1 - keep).mean()),
             "keep_variance": float(keep.var(correction=0)),
         }

@@ -75,7 +75,7 @@ class TuningModule(Engine):
         """Runs once in a run's life, before the first validation."""
 
     def _identity(self) -> dict[str, Any]:
-        """What must not change when a run resumes."""
+        """What must not change when a run resumes. Checkpoints store the keys, so never reword one."""
         adapters = list(filter(None, (adapter_of(network.model) for network in self.children())))
         return {
             "seed_everything": self.seed,
@@ -225,9 +225,9 @@ class TuningModule(Engine):
         with torch.no_grad(), self._computing():
             return self._evaluate(self.data.splits[split][:limit], split)
 
-    def scoring(self) -> list[Any]:
+    def scoring(self) -> dict[str, Any]:
         """The options that `val/score` depends on. Scores under different ones cannot be compared."""
-        return [self.hparams.get(name) for name in _SCORING_OPTIONS]
+        return {name: self.hparams.get(name) for name in _SCORING_OPTIONS}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._evaluation_step("val")

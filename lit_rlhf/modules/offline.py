@@ -1,6 +1,6 @@
 """PPO's offline mode: a fixed corpus of responses in place of sampling."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,10 +29,8 @@ class OfflineCorpus:
 
     def identity(self) -> dict[str, Any]:
         """The cache is only good for the same tokens and periods."""
-        return {
-            "model.epochs": self.epochs,
-            "the prompt and response options": repr(self.policy.actor.settings),
-        }
+        options = {"epochs": self.epochs, **asdict(self.policy.actor.settings)}
+        return {f"model.{name}": value for name, value in options.items()}
 
     def forget_policy(self) -> None:
         """The weights have jumped, so the old log-probabilities are no longer theirs."""

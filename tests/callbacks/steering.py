@@ -61,7 +61,7 @@ class Scripted:
         return Evaluation({f"reward/{name}": mean for name, mean in self.means.items()})
 
     def scoring(self):
-        return []
+        return {}
 
     def snapshot(self):
         return {"weight": self.weight}
