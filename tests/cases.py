@@ -60,7 +60,9 @@ def config_of(case, model):
     """11 training rows in batches of 3 make ragged shares, a short last batch and a second epoch."""
     module, kind, options, callbacks = deepcopy(CASES[case])
     kind, _, adapted = kind.partition("+")
-    pretrained = tiny.save_adapter("tuned", model(kind)) if adapted else model(kind)
+    pretrained = (
+        tiny.save_adapter("tuned", model(kind), target_modules=["v_proj"]) if adapted else model(kind)
+    )
     rows = tiny.labels(14) if module == "RewardModel" else tiny.demonstrations(14)
     return {
         "module": module,
