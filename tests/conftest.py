@@ -7,6 +7,8 @@ os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1", TOKENIZERS_PARALLEL
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), TORCH_CPP_LOG_LEVEL="ERROR")
 
+from unittest.mock import patch
+
 import pytest
 
 
@@ -42,7 +44,9 @@ def peft():
     import_bitsandbytes()
     import peft
 
-    return peft
+    # It would also ask the hub for the tokenizer of a local adapter that has none.
+    with patch("peft.auto.check_file_exists_on_hf_hub", return_value=False):
+        yield peft
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,8 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 import lightning
@@ -16,6 +18,8 @@ import yaml
 from lit_rlhf import cli
 from lit_rlhf.callbacks import ReportCallback, RunFolder
 
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = cycle(range(15_000 + 500 * (_WORKER % 32), 15_500 + 500 * (_WORKER % 32)))
 # Ranks fork from a server that has paid for the imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
@@ -107,9 +111,11 @@ def strategy_flags(strategy):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below the ports that the system hands to outgoing connections, one of which could take it first."""
+    while True:
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_PORTS)))
+            return port
 
 
 def _rank_main(function, arguments, folder, environment, output):

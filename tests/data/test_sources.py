@@ -121,7 +121,7 @@ def test_shipped_data_is_as_its_readme_says():
     reflections = read_examples("shipped:reflections", need_response=True).records
     assert len(reflections) == 160
     assert all(8 <= len(example.response.split()) <= 18 for example in reflections)
-    with pytest.raises(UserError, match="Choose from news_sentences, reflections"):
+    with pytest.raises(UserError, match=r"Choose from .*news_sentences, reflections"):
         read_examples("shipped:../reviews")
 
 
