@@ -23,7 +23,7 @@ from benchmarks.trl_environments import TRL, trl_python
 from benchmarks.trl_settings import TUNED_ALLOCATOR
 from benchmarks.workers import call
 
-RATES = [1e-4, 5e-5]
+RATES = [1.5e-4, 1e-4]
 RUN_SETTINGS = ("kl_coef", "responses", "samples", "steps", "val_every")
 
 
