@@ -44,8 +44,8 @@ def parse() -> argparse.Namespace:
         help="default: %(default)s",
     )
     add("--seeds", type=int, nargs="+", default=[0], help="default: 0")
-    add("--lr", type=float, default=5e-5, help="for every method (default: %(default)s)")
-    add("--steps", type=positive, default=24, help="default: 24")
+    add("--lr", type=float, default=1e-4, help="for every method (default: %(default)s)")
+    add("--steps", type=positive, default=16, help="default: 16")
     add("--val-every", type=positive, default=4, metavar="STEPS", help="default: 4")
     add("--val-size", type=positive, default=128, metavar="PROMPTS", help="default: 128")
     add("--at-kl", type=float, nargs="+", default=[2, 4, 6, 8], metavar="NATS", help="default: %(default)s")
