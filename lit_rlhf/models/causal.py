@@ -113,7 +113,7 @@ class CausalActor(TokenActor):
 
     @property
     def _packs_weights(self) -> bool:
-        return self.static_steps is None
+        return self.static_steps is None and super()._packs_weights
 
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
         if not self.cached:

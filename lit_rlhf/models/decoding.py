@@ -78,16 +78,16 @@ class TokenActor(Actor):
 
     @property
     def _packs_weights(self) -> bool:
-        return True
+        """Under LoRA a packed copy of the base would be the run's largest cost in memory."""
+        return adapter_of(self.model) is None
 
     def _score(
         self, rollout: Rollout, temperature: float | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        with (
-            sparse_tied_lookups(self.model) if temperature is not None and self.fused_head else nullcontext()
-        ):
+        uses_head = temperature is not None
+        with sparse_tied_lookups(self.model) if uses_head and self.fused_head else nullcontext():
             inputs, pick = self._inputs(rollout)
-            reading = read(self.model, inputs, pick, logits=temperature is not None and not self.fused_head)
+            reading = read(self.model, inputs, pick, logits=uses_head and not self.fused_head)
         if temperature is None:
             return reading.hidden, None, None
         actions = rollout.actions[rollout.mask].to(reading.hidden.device)
@@ -96,8 +96,7 @@ class TokenActor(Actor):
     @torch.no_grad()
     def sample(self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling) -> Rollout:
         # Sharded weights come and go with each pass, so they cannot be packed ahead.
-        # Under LoRA a packed copy of the base would be the run's largest cost in memory.
-        packs = self._packs_weights and not sampling.any_rank and adapter_of(self.model) is None
+        packs = self._packs_weights and not sampling.any_rank
         with packed_weights(self.model, len(contexts)) if packs else nullcontext():
             actions, mask, logprobs, values, stopped = self._decode(contexts, seeds, sampling)
         require(
