@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.jobs import ROOT, Job
+from lit_rlhf.files import write_text
 
 CLI = (sys.executable, str(ROOT / "cli.py"))
 Row = dict[str, Any]
@@ -66,10 +67,3 @@ def read_rows(path: Path) -> list[Row]:
 
 def write_rows(path: Path, rows: Iterable[Row]) -> Path:
     return write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
-
-
-def write_text(path: Path, text: str) -> Path:
-    """A file that is already right is left alone, as a run may be reading it."""
-    if not path.exists() or path.read_text(encoding="utf-8") != text:
-        path.write_text(text, encoding="utf-8")
-    return path

@@ -23,11 +23,11 @@ from benchmarks.command_line import (
     read_rows,
     tested_step,
     write_rows,
-    write_text,
 )
 from benchmarks.console import machine, table
 from benchmarks.jobs import ROOT, run_jobs
 from benchmarks.seeds import plus_minus
+from lit_rlhf.files import write_text
 
 # What the benchmark changes in the recipe, such as ("--trainer.max_steps", "1000").
 FIT_FLAGS: tuple[str, ...] = ()

@@ -24,11 +24,11 @@ from benchmarks.command_line import (
     read_rows,
     tested_step,
     write_rows,
-    write_text,
 )
 from benchmarks.console import machine, table
 from benchmarks.jobs import Job, run_jobs
 from benchmarks.seeds import plus_minus, verdict
+from lit_rlhf.files import write_text
 
 WARM_START, FIXED = "warm start", "weighted"
 BANDITS = ("bandit", "bandit_weighted", "contextual")
@@ -53,12 +53,12 @@ def parse_options() -> argparse.Namespace:
     add("--fluency_model", default="distilbert/distilgpt2", help="a causal language model")
     add("--fluency_cap", type=float, default=200, help="the perplexity that scores 0; published: 50")
     add("--warm_epochs", type=int, default=3, help="passes over the high-quality replies")
-    add("--steps", type=int, default=30, help="iterations of each run")
+    add("--steps", type=int, default=40, help="iterations of each run")
     add("--batch_size", type=int, default=2, help="prompts an iteration")
-    add("--num_samples", type=int, default=4, help="responses to each; published: 10")
+    add("--num_samples", type=int, default=8, help="responses to each; published: 10")
     add("--max_new_tokens", type=int, default=24, help="published: 45")
     add("--mix", choices=("logsum", "mean"), default="logsum", help="how the rewards become one")
-    add("--lr", type=float, default=2e-4, help="falls linearly to 0")
+    add("--lr", type=float, default=3e-4, help="falls linearly to 0")
     add("--kl_coef", type=float, default=0.002, help="per nat of a response")
     add("--every", type=int, default=2, help="iterations in a bandit's round; published: 10")
     add("--bandit_prompts", type=int, default=8, help=f"that measure a round's gains, up to {VAL_PROMPTS}")

@@ -1,7 +1,7 @@
 """The one error that users can mend themselves."""
 
-from collections.abc import Collection
 from pathlib import Path
+from typing import Any, get_args
 
 
 class UserError(ValueError):
@@ -25,8 +25,10 @@ def require_range(
     raise UserError(f"{name} must be {wanted}, but is {value}.")
 
 
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
-    require(value in list(choices), f"{name} must be one of {', '.join(choices)}, but is {value!r}.")
+def require_choice(name: str, value: object, choices: Any) -> None:
+    """`choices` is a `Literal` of names, or a collection of them."""
+    names = list(get_args(choices) or choices)
+    require(value in names, f"{name} must be one of {', '.join(names)}, but is {value!r}.")
 
 
 def require_known_format(found: object, newest: int, path: str | Path) -> None:

@@ -1,14 +1,12 @@
 """Writing files so that a kill or a full disk leaves the old file whole."""
 
 import errno
-import json
-import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from lit_rlhf.errors import UserError
 
@@ -59,9 +57,10 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.fsync(file.fileno())
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> Path:
     with replacing(path) as file:
         file.write(text.encode())
+    return path
 
 
 def link(source: Path, path: Path) -> None:
@@ -89,18 +88,3 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def json_line(row: dict[str, Any]) -> bytes:
-    """One line of strict JSON: NaN and infinity become null."""
-    return (json.dumps(_finite(row), ensure_ascii=False, default=str) + "\n").encode(
-        errors="backslashreplace"
-    )

@@ -21,7 +21,7 @@ def import_object(path: str) -> Any:
         (is_file or _is_dotted(home)) and _is_dotted(name) and (colon or name != "py"),
         f"{path!r} is not an import path. Write it as module.name, module:name or file.py:name.",
     )
-    _make_importable(Path.cwd())
+    make_importable(Path.cwd())
     try:
         found: Any = _import_file(Path(home).expanduser()) if is_file else importlib.import_module(home)
     except ModuleNotFoundError as error:
@@ -51,10 +51,10 @@ def _is_dotted(name: str) -> bool:
     return all(part.isidentifier() for part in name.split("."))
 
 
-def _make_importable(folder: Path) -> None:
+def make_importable(folder: Path) -> None:
     # Last on the path, so that a user's file can never stand in for a library that we import later.
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    if (entry := str(folder.resolve())) not in sys.path:
+        sys.path.append(entry)
     importlib.invalidate_caches()
 
 
@@ -64,7 +64,7 @@ def _import_file(file: Path) -> ModuleType:
     # Named after its whole path: two files called rewards.py are two modules, and each runs once.
     name = f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}"
     if name not in sys.modules:
-        _make_importable(file.parent)
+        make_importable(file.parent)
         spec = importlib.util.spec_from_file_location(name, file)
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-Context = Mapping[str, float]
+Features = Mapping[str, float]
 
 
 def rescaled(payoff: float, history: Sequence[float]) -> float:
@@ -30,10 +30,10 @@ class Exp3:
         """wᵢ / Σw."""
         return torch.tensor(self.state, dtype=torch.float64).softmax(0).tolist()
 
-    def probabilities(self, context: Context) -> list[float]:
+    def probabilities(self, context: Features) -> list[float]:
         return [(1 - self.gamma) * share + self.gamma / len(self.state) for share in self.shares()]
 
-    def learn(self, context: Context, arm: int, probability: float, payoff: float) -> None:
+    def learn(self, context: Features, arm: int, probability: float, payoff: float) -> None:
         self.state = self.state.copy()  # a checkpoint being written may hold the old list
         self.state[arm] += self.gamma * payoff / (probability * len(self.state))
 
@@ -53,12 +53,12 @@ class VowpalCover:
         self.arms = arms
         self.state: torch.Tensor | None = None
 
-    def probabilities(self, context: Context) -> list[float]:
+    def probabilities(self, context: Features) -> list[float]:
         with self._workspace() as (workspace, _):
             scores = workspace.predict(self._example(context))
         return [score / sum(scores) for score in scores]
 
-    def learn(self, context: Context, arm: int, probability: float, payoff: float) -> None:
+    def learn(self, context: Features, arm: int, probability: float, payoff: float) -> None:
         lines = self._example(context)
         lines[1 + arm] = f"0:{1 - payoff:.9g}:{probability:.9g} {lines[1 + arm]}"
         with self._workspace() as (workspace, file):
@@ -66,7 +66,7 @@ class VowpalCover:
             workspace.save(str(file))
             self.state = torch.frombuffer(bytearray(file.read_bytes()), dtype=torch.uint8)
 
-    def _example(self, context: Context) -> list[str]:
+    def _example(self, context: Features) -> list[str]:
         # A number is name:value. name=value would be read as a category.
         features = " ".join(f"{name}:{value:.9g}" for name, value in context.items())
         return [f"shared |context {features}", *(f"|arm arm{arm}" for arm in range(self.arms))]

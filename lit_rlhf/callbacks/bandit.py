@@ -4,23 +4,25 @@ import logging
 import random
 from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from lightning import Trainer
 
 from lit_rlhf import runs
-from lit_rlhf.callbacks.arms import Context, Exp3, VowpalCover, rescaled
+from lit_rlhf.callbacks.arms import Exp3, Features, VowpalCover, rescaled
 from lit_rlhf.callbacks.base import ReportCallback, require_policy, require_validation
 from lit_rlhf.callbacks.run_folder import RunFolder
 from lit_rlhf.errors import require, require_choice, require_range
-from lit_rlhf.files import json_line, replacing
+from lit_rlhf.files import replacing
 from lit_rlhf.imports import require_extra
 from lit_rlhf.seeding import derive_seed
+from lit_rlhf.strict_json import json_line
 from lit_rlhf.types import Report
 
 log = logging.getLogger("lit_rlhf")
 
 Mode = Literal["single", "weighted", "round", "bandit", "bandit_weighted", "contextual"]
+Payoff = Literal["quantile", "raw"]
 HISTORY_FORMAT_VERSION = 1
 NO_CHANGE = "no_change"
 _FIXED = ("single", "weighted")
@@ -32,10 +34,11 @@ class BanditRewardWeights(ReportCallback):
     def __init__(
         self,
         mode: Mode = "bandit_weighted",
+        *,
         every: int = 10,
         val_size: int = 200,
         gamma: float = 0.07,
-        payoff: Literal["quantile", "raw"] = "quantile",
+        payoff: Payoff = "quantile",
         reward: str | None = None,
     ) -> None:
         """Sets the weights of the rewards that train. In every mode they sum to 1.
@@ -49,11 +52,11 @@ class BanditRewardWeights(ReportCallback):
             payoff: Rescale the mean gain by the quantiles of those before it, or leave it raw.
             reward: For mode single, the reward's name. Default: the first that trains.
         """
-        require_choice("BanditRewardWeights' mode", mode, get_args(Mode))
+        require_choice("BanditRewardWeights' mode", mode, Mode)
         require_range("BanditRewardWeights' every", every, 1)
         require_range("BanditRewardWeights' val_size", val_size, 1)
         require_range("BanditRewardWeights' gamma", gamma, 0, 1, above=True)
-        require_choice("BanditRewardWeights' payoff", payoff, ("quantile", "raw"))
+        require_choice("BanditRewardWeights' payoff", payoff, Payoff)
         require(
             reward is None or mode == "single",
             f"BanditRewardWeights' reward is for mode single, but the mode is {mode}.",
@@ -147,7 +150,7 @@ class BanditRewardWeights(ReportCallback):
             outcome |= {"raw_payoff": raw, "payoff": payoff}
         return outcome
 
-    def _choose(self, context: Context, seed: int) -> dict[str, Any]:
+    def _choose(self, context: Features, seed: int) -> dict[str, Any]:
         places = range(len(self.arms))
         if self.mode in _LEARNING:
             probabilities = self._chooser.probabilities(context)

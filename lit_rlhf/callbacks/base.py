@@ -1,5 +1,6 @@
 """The hooks that we add to Lightning's, and what callbacks may need of a run."""
 
+import math
 from typing import Any
 
 from lightning import Callback, Trainer
@@ -17,6 +18,11 @@ class ReportCallback(Callback):
 
     def on_revert(self, trainer: Trainer, module: Any, report: Report) -> None:
         """Called on every rank once `RevertToBest` has restored the module, after this step's `on_report`."""
+
+
+def improves(score: float, best: float | None) -> bool:
+    """A tie keeps the earlier best, and a score that is not finite is never one."""
+    return math.isfinite(score) and (best is None or score > best)
 
 
 def scored_alike(stored: dict[str, Any], module: Any) -> bool:

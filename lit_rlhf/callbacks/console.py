@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from lit_rlhf import runs
-from lit_rlhf.callbacks.base import ReportCallback, scored_alike
+from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
 from lit_rlhf.callbacks.run_folder import RunFolder
 from lit_rlhf.models.text import transcript
 from lit_rlhf.terminal import one_line, printable
@@ -76,7 +76,7 @@ class _Printer(logging.Handler):
 class Console(ProgressBar, ReportCallback):
     """Shows on rank 0 whatever is logged to the `lit_rlhf` logger, which `RunFolder` also writes to log.txt."""
 
-    def __init__(self, bar: bool = True) -> None:
+    def __init__(self, *, bar: bool = True) -> None:
         """Shows the run at the terminal.
 
         Args:
@@ -144,7 +144,7 @@ class Console(ProgressBar, ReportCallback):
         if report.validation is not None:
             summary, score = _summary(report.validation), report.validation.metrics["score"]
             self._summaries.setdefault("first", summary)
-            if "best" not in self._summaries or score > self._summaries["best"]["score"]:
+            if improves(score, self._summaries.get("best", {}).get("score")):
                 self._summaries["best"] = summary | {"step": report.step, "score": score}
         if self._printer is None:
             return

@@ -16,6 +16,7 @@ from lit_rlhf.types import Report, Sample
 
 log = logging.getLogger("lit_rlhf")
 
+Diff = Literal["auto", "prompt", "none"]
 _INDENT = " " * 12
 
 
@@ -31,10 +32,11 @@ def word_diff(old: str, new: str) -> str:
 class Examples(ReportCallback):
     def __init__(
         self,
+        *,
         every: int | None = None,
         every_seconds: float | None = None,
         prompts: int = 1,
-        diff: Literal["auto", "prompt", "none"] = "auto",
+        diff: Diff = "auto",
         width: int = 300,
     ) -> None:
         """Prints a prompt's samples from best to worst with their scores, and the greedy response.
@@ -48,7 +50,7 @@ class Examples(ReportCallback):
             width: Characters shown of each text.
         """
         require_range("Examples' prompts", prompts, 1)
-        require_choice("Examples' diff", diff, ("auto", "prompt", "none"))
+        require_choice("Examples' diff", diff, Diff)
         require_range("Examples' width", width, 2)
         self.prompts, self.diff, self.width = prompts, diff, width
         self._cadence = Cadence("Examples", 10 if every is every_seconds is None else every, every_seconds)

@@ -14,7 +14,7 @@ log = logging.getLogger("lit_rlhf")
 
 
 class GradientCheck(ReportCallback):
-    def __init__(self, steps: int = 3) -> None:
+    def __init__(self, *, steps: int = 3) -> None:
         """Lists the trainable parameters whose gradient is missing or zero throughout the first iterations.
 
         Args:

@@ -6,7 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.files import explaining_failure, json_line, replacing
+from lit_rlhf.files import explaining_failure, replacing
+from lit_rlhf.strict_json import json_line
 from lit_rlhf.types import Sample
 
 

@@ -65,6 +65,7 @@ class Wandb(RunLogger, WandbLogger):
     def __init__(
         self,
         project: str | None = None,
+        *,
         name: str | None = None,
         entity: str | None = None,
         group: str | None = None,

@@ -1,14 +1,13 @@
 """Going back to the best state when validation collapses (Laban et al. 2021)."""
 
 import logging
-import math
 from statistics import fmean
 from typing import Any
 
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
-from lit_rlhf.callbacks.base import ReportCallback, require_validation, scored_alike
+from lit_rlhf.callbacks.base import ReportCallback, improves, require_validation, scored_alike
 from lit_rlhf.callbacks.cadence import Cadence
 from lit_rlhf.errors import require_range
 from lit_rlhf.types import Report
@@ -19,6 +18,7 @@ log = logging.getLogger("lit_rlhf")
 class RevertToBest(ReportCallback):
     def __init__(
         self,
+        *,
         tolerance: float = 0.15,
         margin: float = 0.05,
         lookback: int = 1,
@@ -83,7 +83,7 @@ class RevertToBest(ReportCallback):
         if report.validation is None:
             return
         score = report.validation.metrics["score"]
-        if math.isfinite(score) and (not self._best or score > self._best["score"]):
+        if improves(score, self._best.get("score")):
             self._best = {}  # frees the old snapshot before the new one is made
             with module.phase("snapshot"):
                 self._best = {"step": report.step, "score": score, "snapshot": module.snapshot()}

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_rlhf import internals, runs
 from lit_rlhf.allocator import release_freed_memory
-from lit_rlhf.callbacks.base import ReportCallback, scored_alike
+from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
 from lit_rlhf.callbacks.journal import sample_row
 from lit_rlhf.callbacks.loggers import RunLogger
 from lit_rlhf.callbacks.signals import Interrupted, StopSignals
@@ -29,6 +29,7 @@ class RunFolder(Checkpoint, ReportCallback):
     def __init__(
         self,
         path: str | Path | None = None,
+        *,
         name: str = "run",
         save_every: int | None = 50,
         save_minutes: float | None = None,
@@ -151,7 +152,7 @@ class RunFolder(Checkpoint, ReportCallback):
         if self.keep_every and step > 0 and step % self.keep_every == 0:
             self._kept.append(f"step_{step}.ckpt")
         score = None if report.validation is None else report.validation.metrics["score"]
-        improved = score is not None and (self.best_score is None or score > self.best_score)
+        improved = score is not None and improves(score, self.best_score)
         if improved:
             self.best_score = score
 

@@ -11,18 +11,20 @@ from lit_rlhf.types import Report
 
 
 class Thermostat(ReportCallback):
-    def __init__(self, threshold: float = 0.7, step: float = 0.1, max_temperature: float = 2.0) -> None:
+    def __init__(
+        self, *, threshold: float = 0.7, increment: float = 0.1, max_temperature: float = 2.0
+    ) -> None:
         """Raises the sampling temperature while the samples repeat each other, and lowers it when they do not.
 
         Args:
             threshold: The share of distinct responses at or below which the temperature rises.
-            step: How far it moves after each iteration. It never falls below model.temperature.
+            increment: How far it moves after each iteration. It never falls below model.temperature.
             max_temperature: The highest that it goes.
         """
         require_range("Thermostat's threshold", threshold, 0, 1, above=True)
-        require_range("Thermostat's step", step, 0, above=True)
+        require_range("Thermostat's increment", increment, 0, above=True)
         require_range("Thermostat's max_temperature", max_temperature, 0, above=True)
-        self.threshold, self.step, self.max_temperature = threshold, step, max_temperature
+        self.threshold, self.increment, self.max_temperature = threshold, increment, max_temperature
 
     def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         if stage != "fit":
@@ -47,7 +49,7 @@ class Thermostat(ReportCallback):
     def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
         if (diversity := report.metrics.get("train/diversity")) is None:
             return
-        move = self.step if diversity <= self.threshold else -self.step
+        move = self.increment if diversity <= self.threshold else -self.increment
         moved = round(module.controls.temperature + move, 10)  # or 1.1 + 0.1 would not be 1.2
         temperature = max(module.temperature, min(moved, self.max_temperature))
         module.controls = replace(module.controls, temperature=temperature)

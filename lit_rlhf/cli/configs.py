@@ -1,7 +1,6 @@
 """Finding and reading the configs and flags of `fit`, `validate` and `test`, before Lightning parses them."""
 
 import re
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import yaml
 
 from lit_rlhf import runs
 from lit_rlhf.errors import UserError, require
+from lit_rlhf.imports import make_importable
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package once installed, and beside it in a checkout.
@@ -86,8 +86,3 @@ def read_config(name: str | None) -> Config:
     require(isinstance(content, dict), f"The config {path} must hold options such as `model:` and `data:`.")
     make_importable(path.parent)
     return Config(path, content)
-
-
-def make_importable(folder: Path) -> None:
-    if str(folder.resolve()) not in sys.path:
-        sys.path.append(str(folder.resolve()))

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
-from lit_rlhf.cli.output import add_model_options, choose_device, require_distinct, write_rows
+from lit_rlhf.cli.model_flags import add_model_options, choose_device
+from lit_rlhf.cli.output import require_distinct, write_rows
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.errors import require, require_range

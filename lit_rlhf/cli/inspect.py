@@ -12,9 +12,10 @@ from lit_rlhf.data.reading import Reading, read
 from lit_rlhf.data.result import counted
 from lit_rlhf.data.rows import listed
 from lit_rlhf.data.split import prompt_key
-from lit_rlhf.data.writing import as_json, record_as_row
+from lit_rlhf.data.writing import record_as_row
 from lit_rlhf.errors import require_range
 from lit_rlhf.records import Example, Label
+from lit_rlhf.strict_json import as_json
 from lit_rlhf.terminal import one_line, printable
 
 _WIDTH = 100

@@ -13,13 +13,15 @@ from filelock import FileLock, Timeout
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
 from lit_rlhf.cli.generate import add_sampling_options, responses
-from lit_rlhf.cli.output import add_model_options, require_distinct
+from lit_rlhf.cli.model_flags import add_model_options
+from lit_rlhf.cli.output import require_distinct
 from lit_rlhf.cli.score import add_judge_options, load_judge
 from lit_rlhf.data.reading import FORMAT_VERSION, read_examples
 from lit_rlhf.data.split import prompt_key
 from lit_rlhf.errors import UserError, require, require_range
-from lit_rlhf.files import explaining_failure, json_line
+from lit_rlhf.files import explaining_failure
 from lit_rlhf.records import Example
+from lit_rlhf.strict_json import json_line
 from lit_rlhf.terminal import printable
 
 Chooser = Callable[[Example, list[str]], dict[str, Any] | None]

@@ -138,7 +138,7 @@ class TrainingCLI(LightningCLI):
             name: self.config[name]
             for name in ("save_every", "save_minutes", "keep_every", "log_samples", "write_report")
         }
-        self.run_folder = RunFolder(self.plan.folder, self.plan.name, **saving)
+        self.run_folder = RunFolder(self.plan.folder, name=self.plan.name, **saving)
         given = (
             options.callbacks
             if isinstance(options.callbacks, list)

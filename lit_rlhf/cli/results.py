@@ -10,8 +10,9 @@ from typing import Any
 from lit_rlhf import runs
 from lit_rlhf.callbacks.journal import Journal, sample_row
 from lit_rlhf.errors import require
-from lit_rlhf.files import explaining_failure, json_line, replacing, write_text
+from lit_rlhf.files import explaining_failure, replacing, write_text
 from lit_rlhf.rewards.statistics import Estimate, summarize, text_figures
+from lit_rlhf.strict_json import as_json, json_line
 from lit_rlhf.terminal import one_line, printable
 from lit_rlhf.types import Evaluation, Sample
 
@@ -52,7 +53,7 @@ def write_test(
     }
     with replacing(folder / runs.TEST_ROWS) as file:
         file.writelines(map(json_line, rows))
-    write_text(folder / runs.TEST_SUMMARY, json.dumps(json.loads(json_line(summary)), indent=2) + "\n")
+    write_text(folder / runs.TEST_SUMMARY, json.dumps(as_json(summary), indent=2) + "\n")
 
     title = f"Test of {checkpoint or 'the starting model'} on {len(groups):,} rows:"
     lines = [

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
-from lit_rlhf.cli.output import add_model_options, choose_device, require_distinct, write_rows
+from lit_rlhf.cli.model_flags import add_model_options, choose_device
+from lit_rlhf.cli.output import require_distinct, write_rows
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.errors import require_range
@@ -38,9 +39,9 @@ def load_judge(
 
     held = {"dtype": options.dtype, "quantize": options.quantize}
     if options.label is None:
-        panel = RewardPanel(LearnedReward(name, options.reads, **held))
+        panel = RewardPanel(LearnedReward(name, reads=options.reads, **held))
     else:
-        panel = RewardPanel(Classifier(name, options.label, reads=options.reads or "joined", **held))
+        panel = RewardPanel(Classifier(name, label=options.label, reads=options.reads or "joined", **held))
     panel.load(Sources(options.trust_remote_code), choose_device(options.device))
     return lambda examples, texts: (
         panel.score(examples, texts, [[]] * len(texts), TrainerState()).values[:, 0].tolist()

@@ -21,6 +21,7 @@ class SplitDataModule(LightningDataModule, ABC):
     def __init__(
         self,
         path: str | Path | list[Any],
+        *,
         val_path: str | Path | list[Any] | None = None,
         test_path: str | Path | list[Any] | None = None,
         batch_size: int = 32,

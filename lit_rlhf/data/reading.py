@@ -16,9 +16,9 @@ from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.result import Reading
 from lit_rlhf.data.rows import BadRow, Row, Skip, Table, with_plain_keys
 from lit_rlhf.data.values import is_blank, shown
-from lit_rlhf.data.writing import as_json
 from lit_rlhf.errors import UserError, require
 from lit_rlhf.records import Example, Label
+from lit_rlhf.strict_json import as_json
 
 __all__ = ["FORMAT_VERSION", "ReadOptions", "Reading", "Source", "read", "read_examples", "read_labels"]
 

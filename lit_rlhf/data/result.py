@@ -8,8 +8,9 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from lit_rlhf.data.rows import Row
-from lit_rlhf.data.writing import as_json, record_as_row
+from lit_rlhf.data.writing import record_as_row
 from lit_rlhf.records import Example, Label
+from lit_rlhf.strict_json import as_json
 from lit_rlhf.terminal import one_line
 
 Record = TypeVar("Record", Example, Label)

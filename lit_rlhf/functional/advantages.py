@@ -18,7 +18,9 @@ def token_rewards(scores: Tensor, log_ratio: Tensor, mask: Tensor, kl_coef: floa
     return rewards
 
 
-def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> tuple[Tensor, Tensor]:
+def gae(
+    rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float
+) -> tuple[Tensor, Tensor]:
     """A_t = Σ_l (γλ)^l δ_{t+l}, with δ_t = r_t + γ V_{t+1} − V_t (Schulman et al. 2016, eq. 16).
 
     All tensors are [N, T], and V is 0 after a response's end. Returns the advantages and the returns A + V.
@@ -27,7 +29,7 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float)
     next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
     advantages = torch.where(mask, rewards + gamma * next_values - values, 0)
     for position in reversed(range(rewards.shape[1] - 1)):
-        advantages[:, position] += gamma * lam * advantages[:, position + 1]
+        advantages[:, position] += gamma * gae_lambda * advantages[:, position + 1]
     return advantages, advantages + values
 
 

@@ -35,7 +35,7 @@ class ActorSettings:
             f"prompt_template must contain {{prompt}}, but is {self.prompt_template!r}.",
         )
         require(all(self.stop), "stop must not hold an empty string.")
-        require_choice("truncate", self.truncate, ("start", "end"))
+        require_choice("truncate", self.truncate, Side)
         require_range("max_prompt_tokens", self.max_prompt_tokens, 1)
         require_range("max_new_tokens", self.max_new_tokens, 1)
         require_range("stop_after", self.stop_after, 0)

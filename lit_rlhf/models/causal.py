@@ -14,9 +14,8 @@ from lit_rlhf.models.cache import grow_in_place
 from lit_rlhf.models.compiled import StaticDecoder, StaticSteps
 from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
 from lit_rlhf.models.head import Reading, read
-from lit_rlhf.models.loading import context_length
 from lit_rlhf.models.packing import Packer, additive_mask, padded_inputs, plain_layout
-from lit_rlhf.models.text import text_ids
+from lit_rlhf.models.text import context_length, text_ids
 from lit_rlhf.types import Context, Rollout
 
 # How much of the prompt a response is read behind, so that its first space survives (de)tokenising.

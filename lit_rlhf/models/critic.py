@@ -16,7 +16,7 @@ def load_critic(pretrained: Pretrained, policy: Actor, dtype: torch.dtype) -> Ac
     classifies = any(
         name.endswith("ForSequenceClassification") for name in pretrained.config.architectures or []
     )
-    classifies |= pretrained.adapter is not None and pretrained.adapter.config.get("task_type") == "SEQ_CLS"
+    classifies |= pretrained.adapter is not None and pretrained.adapter.classifies
     scores = "scorer" in pretrained.settings or (classifies and pretrained.config.num_labels == 1)
     score_weight = None
     if scores and isinstance(policy, CausalActor):

@@ -15,14 +15,9 @@ from lit_rlhf.checkpoint import KEY, read_checkpoint
 from lit_rlhf.errors import require
 from lit_rlhf.files import replacing_folder
 from lit_rlhf.models.families import actor_class
-from lit_rlhf.models.loading import (
-    SETTINGS_VERSION,
-    Pretrained,
-    open_pretrained,
-    open_stored,
-    quiet_transformers,
-)
+from lit_rlhf.models.loading import SETTINGS_VERSION, Pretrained, open_pretrained, open_stored
 from lit_rlhf.models.lora import NOTES, write_adapter
+from lit_rlhf.models.quiet import quiet_transformers
 from lit_rlhf.models.scorer import ScorerSettings, load_scorer
 from lit_rlhf.models.sources import Source
 
@@ -89,19 +84,21 @@ def _write(model: Any, pretrained: Pretrained, folder: Path, loader: Any, summar
     )
 
 
-def _actor_notes(pretrained: Pretrained, file: str) -> str:
-    notes = f"`{KEY}` in {file} records the prompt template and the limits that it was tuned with."
-    if actor_class(pretrained).auto_class is AutoModelForTokenClassification:
-        return f"{notes} Split the text at white space, and keep a word if its first token is labelled KEEP."
-    return f"{notes} It was tuned on samples from the full softmax: `generate(do_sample=True, top_k=0)`."
+def _described(pretrained: Pretrained, file: str) -> tuple[Any, str, str]:
+    """The class that loads a model which is no reward model of ours, and its card's summary and notes."""
+    if pretrained.adapter is not None and pretrained.adapter.classifies:
+        return AutoModelForSequenceClassification, "A classifier.", ""
+    loader = actor_class(pretrained).auto_class
+    notes = f"`{KEY}` in {file} records the prompt template and the limits that it was tuned with. "
+    if loader is AutoModelForTokenClassification:
+        notes += "Split the text at white space, and keep a word if its first token is labelled KEEP."
+    else:
+        notes += "It was tuned on samples from the full softmax: `generate(do_sample=True, top_k=0)`."
+    return loader, _POLICY, notes
 
 
 def _write_actor(pretrained: Pretrained, folder: Path) -> None:
-    classifies = pretrained.adapter is not None and pretrained.adapter.config.get("task_type") == "SEQ_CLS"
-    loader = AutoModelForSequenceClassification if classifies else actor_class(pretrained).auto_class
-    summary, notes = (
-        ("A classifier.", "") if classifies else (_POLICY, _actor_notes(pretrained, "config.json"))
-    )
+    loader, summary, notes = _described(pretrained, "config.json")
     _write(pretrained.load(loader, _dtype(pretrained)), pretrained, folder, loader, summary, notes)
 
 
@@ -135,12 +132,9 @@ def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
     assert pretrained.adapter is not None
     weights = {key: tensor.clone() for key, tensor in pretrained.adapter.weights.items()}
     adapter, labels = replace(pretrained.adapter, weights=weights), pretrained.config.id2label
-    loader = actor_class(pretrained).auto_class.__name__
+    loader, summary, notes = _described(pretrained, NOTES)
+    arguments = f", num_labels={len(labels)}" if adapter.classifies else ""
     settings = {"format_version": SETTINGS_VERSION, **pretrained.settings}
-    summary, notes, arguments = _POLICY, _actor_notes(pretrained, NOTES), ""
-    if adapter.config.get("task_type") == "SEQ_CLS":
-        loader, arguments = "AutoModelForSequenceClassification", f", num_labels={len(labels)}"
-        summary, notes = "A classifier.", ""
     if "scorer" in settings:
         (head,) = (key for key in weights if "lora_" not in key and weights[key].shape[:-1] == (1,))
         bias, scale = weights.get(head.removesuffix("weight") + "bias"), ScorerSettings(**settings["scorer"])
@@ -156,7 +150,7 @@ def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
         summary += (
             " peft cannot read a checkpoint: export it, and pass that model to `PeftModel.from_pretrained`."
         )
-    call = f"peft.{loader.replace('Auto', 'AutoPeft')}.from_pretrained(folder{arguments})"
+    call = f"peft.{loader.__name__.replace('Auto', 'AutoPeft')}.from_pretrained(folder{arguments})"
     (folder / "README.md").write_text(_CARD.format(library="peft", summary=summary, call=call, notes=notes))
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from lit_rlhf.errors import require
-from lit_rlhf.models.loading import context_length
 from lit_rlhf.models.packing import padded_inputs
 from lit_rlhf.models.passes import TOKENS_PER_PASS, in_passes
-from lit_rlhf.models.text import cut_text, text_ids
+from lit_rlhf.models.text import context_length, cut_text, text_ids
 
 _DEFAULT_LENGTH = 512
 _LOGITS_PER_PASS = 2**25  # 128 MB

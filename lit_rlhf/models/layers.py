@@ -34,3 +34,11 @@ def head_names(model: Any) -> list[str]:
     parts = {name: child for name, child in model.named_children() if child is not trunk}
     parts |= {name: child for name, child in trunk.named_children() if name == "pooler"}
     return [name for name, part in parts.items() if list(part.parameters())]
+
+
+def blocks(model: nn.Module) -> list[nn.Module]:
+    """The repeated layers, which are the units of sharding and of gradient checkpointing."""
+    found: list[nn.Module] = []
+    for child in model.children():
+        found += list(child) if isinstance(child, nn.ModuleList) else blocks(child)
+    return found

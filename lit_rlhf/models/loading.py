@@ -1,23 +1,18 @@
-"""Loading a Hugging Face model and its tokenizer from any source, and storing them in a checkpoint."""
+"""Loading a Hugging Face model and its tokenizer from any source."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.utils import logging as transformers_logging
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
 
 from lit_rlhf.checkpoint import KEY, read_checkpoint, require_known_format
-from lit_rlhf.errors import UserError, first_line, require
-from lit_rlhf.files import explaining_failure
+from lit_rlhf.errors import UserError, require
 from lit_rlhf.models.adapting import attach, merge, new_config, supplied
 from lit_rlhf.models.kernels import use_fast_kernels
 from lit_rlhf.models.lora import Adapter, read_adapter
+from lit_rlhf.models.model_files import read_model_files
 from lit_rlhf.models.quantization import (
     Quantize,
     copy_rounding,
@@ -26,6 +21,7 @@ from lit_rlhf.models.quantization import (
     quantized_layers,
     use_exact_products,
 )
+from lit_rlhf.models.quiet import explaining_load
 from lit_rlhf.models.sources import ADAPTER_CONFIG, Source
 
 SETTINGS_VERSION = 1
@@ -43,6 +39,7 @@ class Pretrained:
     generation_config: Any = None
     trust_remote_code: bool = False
     adapter: Adapter | None = None  # the weights are then its base's, changed by it
+    opened_base: "Pretrained | None" = None  # kept, as checking a local base reads all its weights
     # How `load` holds the model. Callers set these with `replace`.
     lora: dict[str, Any] | None = None  # train the adapter, or a new one with these options
     quantize: Quantize | None = None  # default: as the adapter was trained
@@ -79,8 +76,8 @@ class Pretrained:
 
         An adapter that does not train is folded into the weights, unless those are quantised.
         """
-        # Seeded, so that every rank and the reference get the same new head and adapter.
-        with _explaining(self.name), torch.random.fork_rng(devices=[]):
+        # One seed for all runs: every rank, the reference and a later test must get the same new head and adapter.
+        with explaining_load(self.name), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             model, new = self._load_base(auto_class, dtype, lenient=new_head or self.adapter is not None)
             adapter = self.adapter
@@ -106,7 +103,7 @@ class Pretrained:
 
     def _load_base(self, auto_class: Any, dtype: torch.dtype, *, lenient: bool) -> tuple[Any, set[str]]:
         """The model without its adapter, and the names of the weights that were not stored for it."""
-        holder = self if self.adapter is None else _open_base(self.adapter, self.name)
+        holder = self if self.adapter is None else self.opened_base or _open_base(self.adapter, self.name)
 
         def shell() -> Any:
             with torch.device("meta"):
@@ -144,7 +141,7 @@ def open_pretrained(source: Source, part: str = "model") -> Pretrained:
         return replace(
             open_stored(checkpoint, source.location, part, source.trust_remote_code), source=source
         )
-    with _explaining(source.location):
+    with explaining_load(source.location):
         if source.file(ADAPTER_CONFIG):
             return _open_adapter(source)
         config = AutoConfig.from_pretrained(source.location, **_options(source))
@@ -167,7 +164,13 @@ def _open_adapter(source: Source) -> Pretrained:
     if source.file("tokenizer_config.json"):
         tokenizer = AutoTokenizer.from_pretrained(source.location, config=config, **_options(source))
     return replace(
-        base, name=source.location, tokenizer=tokenizer, source=source, weights=None, adapter=adapter
+        base,
+        name=source.location,
+        tokenizer=tokenizer,
+        source=source,
+        weights=None,
+        adapter=adapter,
+        opened_base=base,
     )
 
 
@@ -189,14 +192,8 @@ def open_stored(
     stored = checkpoint[KEY]["models"][part]
     prefix = stored["prefix"]
     weights = {k.removeprefix(prefix): v for k, v in checkpoint["state_dict"].items() if k.startswith(prefix)}
-    with _explaining(name), TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        for file_name, content in stored["files"].items():
-            (folder / Path(file_name).name).write_bytes(content.cpu().numpy().tobytes())
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        generates = (folder / "generation_config.json").exists()
-        generation_config = GenerationConfig.from_pretrained(folder) if generates else None
+    with explaining_load(name):
+        config, tokenizer, generation_config = read_model_files(stored["files"], trust_remote_code)
     config.update({KEY: {"format_version": SETTINGS_VERSION, **stored["settings"]}})
     opened = Pretrained(name, config, tokenizer, None, weights, generation_config, trust_remote_code)
     if "adapter" not in stored:
@@ -204,65 +201,6 @@ def open_stored(
     return replace(
         opened, weights=None, adapter=Adapter.from_record(stored["adapter"], weights, trust_remote_code)
     )
-
-
-def model_files(model: Any, tokenizer: Any) -> dict[str, Tensor]:
-    """Everything but the weights that `open_stored` needs, as byte tensors."""
-    with quiet_transformers(), explaining_failure(Path(gettempdir())), TemporaryDirectory() as temporary:
-        model.config.save_pretrained(temporary)
-        tokenizer.save_pretrained(temporary)
-        if model.can_generate():
-            # Not `save_pretrained`, which refuses the inconsistent settings that many hub models ship.
-            model.generation_config.to_json_file(Path(temporary) / "generation_config.json")
-        contents = {path.name: path.read_bytes() for path in Path(temporary).iterdir() if path.is_file()}
-    return {
-        name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in contents.items() if data
-    }
-
-
-def blocks(model: nn.Module) -> list[nn.Module]:
-    """The repeated layers, which are the units of sharding and of gradient checkpointing."""
-    found: list[nn.Module] = []
-    for child in model.children():
-        found += list(child) if isinstance(child, nn.ModuleList) else blocks(child)
-    return found
-
-
-def context_length(config: Any, tokenizer: Any) -> int | None:
-    """The most tokens that the model can read, if it has a limit."""
-    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if not positions or positions < 0:
-        return None
-    # RoBERTa's kin spend two positions on padding, which only the tokenizer's limit shows.
-    return positions - 2 if tokenizer.model_max_length == positions - 2 else positions
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[None]:
-    """Hide loading reports and bars: we check for missing weights ourselves."""
-    verbosity = transformers_logging.get_verbosity()
-    transformers_logging.set_verbosity_error()
-    previous = transformers_logging.set_tqdm_hook(lambda make, a, k: make(*a, **{**k, "disable": True}))
-    try:
-        yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        transformers_logging.set_tqdm_hook(previous)
-
-
-@contextmanager
-def _explaining(name: str) -> Iterator[None]:
-    try:
-        with quiet_transformers():
-            yield
-    except (UserError, MemoryError):
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise UserError(
-                f"{name} comes with its own code, which was not run. If you trust it, set trust_remote_code."
-            ) from error
-        raise UserError(f"Cannot load the model {name}.\n({first_line(error)})") from error
 
 
 def _options(source: Source) -> dict[str, Any]:

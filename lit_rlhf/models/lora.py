@@ -75,6 +75,10 @@ class Adapter:
     weights: dict[str, Tensor] = field(default_factory=dict)
 
     @property
+    def classifies(self) -> bool:
+        return self.config.get("task_type") == "SEQ_CLS"
+
+    @property
     def leaves_base_alone(self) -> bool:
         """Some of peft's options, such as PiSSA or trained biases, also rewrite the base's own weights."""
         saved = [f".{module}." for module in self.config.get("modules_to_save") or []]

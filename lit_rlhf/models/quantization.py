@@ -19,7 +19,7 @@ Quantize = Literal["8bit", "4bit", "none"]
 
 
 def require_quantize(quantize: str | None) -> None:
-    require_choice("quantize", quantize or "none", ("8bit", "4bit", "none"))
+    require_choice("quantize", quantize or "none", Quantize)
     if quantize not in (None, "none"):
         require_extra("bitsandbytes", f"quantize {quantize}")
 

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.errors import UserError, require_choice, require_range
-from lit_rlhf.models.loading import Pretrained, context_length, quiet_transformers
+from lit_rlhf.models.loading import Pretrained
 from lit_rlhf.models.packing import Packer, agree, pad_right, padded_inputs
 from lit_rlhf.models.passes import in_passes
+from lit_rlhf.models.quiet import quiet_transformers
 from lit_rlhf.models.shortcuts import last_mlp_only_at
-from lit_rlhf.models.text import chat_ids, cut_text, join, shorten, text_ids, transcript
+from lit_rlhf.models.text import chat_ids, context_length, cut_text, join, shorten, text_ids, transcript
 from lit_rlhf.records import Prompt
 
 Reads = Literal["response", "joined", "pair", "chat"]
@@ -33,7 +34,7 @@ class ScorerSettings:
     bias: float = 0.0
 
     def __post_init__(self) -> None:
-        require_choice("reads", self.reads or "joined", ("response", "joined", "pair", "chat"))
+        require_choice("reads", self.reads or "joined", Reads)
         require_range("max_length", self.max_length, 1)
 
 

@@ -14,8 +14,8 @@ from lit_rlhf.models.actor import ActorSettings, distinct
 from lit_rlhf.models.cache import grow_in_place
 from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
 from lit_rlhf.models.head import Reading
-from lit_rlhf.models.loading import context_length
 from lit_rlhf.models.packing import additive_mask, has_only_full_attention, padded_inputs
+from lit_rlhf.models.text import context_length
 from lit_rlhf.types import Context, Rollout
 
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.utils.checkpoint import checkpoint
 
-from lit_rlhf.models.loading import blocks
+from lit_rlhf.models.layers import blocks
 
 
 def shard(network: nn.Module, mesh: DeviceMesh) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.models.loading import blocks
+from lit_rlhf.models.layers import blocks
 
 
 @contextmanager

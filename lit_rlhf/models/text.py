@@ -76,3 +76,12 @@ def shorten(tokenizer: Any, prompt: Prompt, tokens: int, side: Side) -> Prompt |
             shorter = {**prompt[index], "content": cut_text(tokenizer, content, tokens, side)}
             return [*prompt[:index], shorter, *prompt[index + 1 :]]
     return None
+
+
+def context_length(config: Any, tokenizer: Any) -> int | None:
+    """The most tokens that the model can read, if it has a limit."""
+    positions = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
+    # RoBERTa's kin spend two positions on padding, which only the tokenizer's limit shows.
+    return positions - 2 if tokenizer.model_max_length == positions - 2 else positions

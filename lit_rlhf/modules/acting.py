@@ -124,7 +124,7 @@ class ActorModule(TuningModule):
         with nullcontext() if lockstep else unsharded(self.actor):
             return Rollout.concat(self.ranks.map(sample, len(contexts), self.rollout_batch_size))
 
-    def _replay(self, examples: Sequence[Example]) -> Rollout:
+    def replay(self, examples: Sequence[Example]) -> Rollout:
         """The data's own responses as a rollout, not yet scored."""
         responses = [example.response for example in examples if example.response is not None]
         require(
@@ -134,7 +134,7 @@ class ActorModule(TuningModule):
         return self.actor.replay(self._encode(examples), responses)
 
     @torch.no_grad()
-    def _rescored(
+    def rescored(
         self, actor: Callable[..., ActorOutput], rollout: Rollout, temperature: float | None
     ) -> Rollout:
         """The rollout with the log-probabilities and values of a full pass by `actor`, on every rank."""

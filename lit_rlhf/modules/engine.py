@@ -86,7 +86,7 @@ class Engine(LightningModule, ABC):
         """
         super().__init__()
         require_range("lr", lr, 0)
-        require_choice("schedule", schedule, ("constant", "linear", "cosine"))
+        require_choice("schedule", schedule, Schedule)
         require_range("warmup_steps", warmup_steps, 0)
         require_range("max_grad_norm", max_grad_norm, 0, above=True)
         require_range("micro_batch_size", micro_batch_size, 1)
@@ -219,7 +219,7 @@ class Engine(LightningModule, ABC):
     on_fit_start = on_validation_start = on_test_start = _widen_buffers
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
+    def computing(self) -> Iterator[None]:
         """The Trainer's autocast, with new tensors in fp32 even under bf16-true."""
         with self.trainer.precision_plugin.forward_context():
             default = torch.get_default_dtype()

@@ -48,14 +48,14 @@ class OfflineCorpus:
             policy.report.milestone = f"period_{period + 1}"
         policy.record({"period": period + 1})
 
-        rollout = policy._replay(batch.records)
+        rollout = policy.replay(batch.records)
         policy.record({"truncated_responses": int((~rollout.stopped).sum())})
         logprobs, values, reference = (
             self.cache[name][batch.indices, : rollout.mask.shape[1]]
             for name in ("logprobs", "values", "reference")
         )
         scores = Scores(policy.panel.names, self.cache["scores"][batch.indices])
-        rewards = policy._mixed(scores, rollout, policy.controls.weights)
+        rewards = policy.mixed(scores, rollout, policy.controls.weights)
         return Scored(replace(rollout, logprobs=logprobs, values=values), scores, rewards, reference)
 
     def _refresh(self, *, with_reference: bool) -> None:
@@ -65,13 +65,13 @@ class OfflineCorpus:
         for start in range(0, len(examples), _ROWS_AT_ONCE):
             some = examples[start : start + _ROWS_AT_ONCE]
             rollout: Rollout = policy.with_values(
-                policy._rescored(policy.actor, policy._replay(some), temperature)
+                policy.rescored(policy.actor, policy.replay(some), temperature)
             )
             fresh = {"logprobs": rollout.logprobs, "values": rollout.values}
             if with_reference or policy.reference is None:
-                fresh["reference"] = policy._reference_logprobs(rollout, temperature)
+                fresh["reference"] = policy.reference_logprobs(rollout, temperature)
             if "scores" not in self.cache:
-                fresh["scores"] = policy._reward(some, rollout).values
+                fresh["scores"] = policy.reward_scores(some, rollout).values
             for name, tensor in fresh.items():
                 parts.setdefault(name, []).append(tensor)
         self.cache |= {name: stack_rows(tensors) for name, tensors in parts.items()}

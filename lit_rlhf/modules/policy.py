@@ -82,7 +82,7 @@ class Policy(ActorModule):
             shard_reference: Under FSDP, shard the reference too.
         """
         super().__init__(*args, **kwargs)
-        require_choice("mix", mix, ("sum", "mean", "product", "logsum"))
+        require_choice("mix", mix, Mix)
         require_range("no_stop_score", no_stop_score, -1e30, 1e30)
         require_range("kl_coef", kl_coef, 0)
         require_range("kl_target", kl_target, 0, above=True)
@@ -163,14 +163,12 @@ class Policy(ActorModule):
             ]
             return self._draw(contexts, seeds, self.controls.temperature)
 
-    def score(self, batch: Batch, rollout: Rollout) -> Scored:
+    def score_rollout(self, batch: Batch, rollout: Rollout) -> Scored:
         with self.phase("reward"):
-            scores = self._reward(batch.records, rollout)
+            scores = self.reward_scores(batch.records, rollout)
         with self.phase("reference"):
-            reference_logprobs = self._reference_logprobs(rollout, self.controls.temperature)
-        return Scored(
-            rollout, scores, self._mixed(scores, rollout, self.controls.weights), reference_logprobs
-        )
+            reference_logprobs = self.reference_logprobs(rollout, self.controls.temperature)
+        return Scored(rollout, scores, self.mixed(scores, rollout, self.controls.weights), reference_logprobs)
 
     def conclude(self, batch: Batch, scored: Scored, *, with_greedy: bool = False) -> None:
         """Fill the report, and adapt β for the next iteration."""
@@ -194,14 +192,14 @@ class Policy(ActorModule):
         # In 16 bits, cached decoding and a full pass round differently enough to move the first ratio.
         narrow = self.trainer.precision != "32-true"
         recompute = narrow if self.recompute_logprobs is None else self.recompute_logprobs
-        return self._rescored(self.actor, rollout, temperature) if recompute else rollout
+        return self.rescored(self.actor, rollout, temperature) if recompute else rollout
 
-    def _reference_logprobs(self, rollout: Rollout, temperature: float) -> Tensor:
+    def reference_logprobs(self, rollout: Rollout, temperature: float) -> Tensor:
         return (
-            rollout if self.reference is None else self._rescored(self.reference, rollout, temperature)
+            rollout if self.reference is None else self.rescored(self.reference, rollout, temperature)
         ).logprobs
 
-    def _reward(self, examples: Sequence[Example], rollout: Rollout) -> Scores:
+    def reward_scores(self, examples: Sequence[Example], rollout: Rollout) -> Scores:
         """Each rank scores whole groups, so that a reward sees all of a prompt's responses together."""
         size, ids = len(rollout) // len(examples), rollout.action_lists()
         rows = [
@@ -216,7 +214,7 @@ class Policy(ActorModule):
         )
         return Scores.concat(self.ranks.gather(lambda: self.panel.score(*own, state, min(rows, default=0))))
 
-    def _mixed(self, scores: Scores, rollout: Rollout, weights: Sequence[float]) -> Tensor:
+    def mixed(self, scores: Scores, rollout: Rollout, weights: Sequence[float]) -> Tensor:
         mixed = mix_scores(scores.values, self.rewards, weights, self.mix)
         return (
             mixed if self.no_stop_score is None else torch.where(rollout.stopped, mixed, self.no_stop_score)
@@ -260,9 +258,9 @@ class Policy(ActorModule):
             None if self.val_greedy else derive_seed(self.seed, split, row) for row in range(len(records))
         ]
         rollout = self._draw(self._encode(records), seeds, self.temperature)
-        scores = self._reward(records, rollout)
-        rewards = self._mixed(scores, rollout, self.panel.weights)
-        scored = Scored(rollout, scores, rewards, self._reference_logprobs(rollout, self.temperature))
+        scores = self.reward_scores(records, rollout)
+        rewards = self.mixed(scores, rollout, self.panel.weights)
+        scored = Scored(rollout, scores, rewards, self.reference_logprobs(rollout, self.temperature))
         metrics = self._metrics(scored, list(range(len(records))))
         score = metrics["reward"] - self.configured_kl_coef * metrics.get("kl", 0.0)
         return Evaluation(

@@ -44,7 +44,7 @@ class PPOPolicy(Policy):
         vf_coef: float = 0.1,
         entropy_coef: float = 0.0,
         gamma: float = 1.0,
-        lam: float = 0.95,
+        gae_lambda: float = 0.95,
         whiten_rewards: bool = False,
         whiten_advantages: bool = True,
         early_stop_kl: float | None = None,
@@ -64,7 +64,7 @@ class PPOPolicy(Policy):
             vf_coef: The weight of the value loss.
             entropy_coef: The weight of the entropy bonus.
             gamma: The discount per token.
-            lam: λ of GAE.
+            gae_lambda: λ of GAE. Below 1, advantages lean on the critic; at 1, on the rewards that followed.
             whiten_rewards: Scale token rewards to unit variance, keeping their mean.
             whiten_advantages: Shift and scale advantages to mean 0 and variance 1.
             early_stop_kl: End a rollout's passes once the KL per token to the old policy exceeds this.
@@ -82,7 +82,7 @@ class PPOPolicy(Policy):
         require_range("vf_coef", vf_coef, 0)
         require_range("entropy_coef", entropy_coef, 0)
         require_range("gamma", gamma, 0, 1)
-        require_range("lam", lam, 0, 1)
+        require_range("gae_lambda", gae_lambda, 0, 1)
         require_range("early_stop_kl", early_stop_kl, 0, above=True)
         require_range("critic_lr", critic_lr, 0)
         require(
@@ -96,7 +96,7 @@ class PPOPolicy(Policy):
         self.epochs, self.minibatches, self.early_stop_kl = epochs, minibatches, early_stop_kl
         self.clip_range, self.value_clip_range = clip_range, value_clip_range
         self.vf_coef, self.entropy_coef = vf_coef, entropy_coef
-        self.gamma, self.lam = gamma, lam
+        self.gamma, self.gae_lambda = gamma, gae_lambda
         self.whiten_rewards, self.whiten_advantages = whiten_rewards, whiten_advantages
         self.critic_name = {"shared": None, "separate": self.pretrained}.get(str(critic), str(critic))
         self.critic_lr = critic_lr
@@ -106,7 +106,7 @@ class PPOPolicy(Policy):
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         with self.iteration():
             if self.corpus is None:
-                scored = self.score(batch, self.with_values(self.roll_out(batch)))
+                scored = self.score_rollout(batch, self.with_values(self.roll_out(batch)))
             else:
                 scored = self.corpus.recall(batch)
             experience = self.estimate(scored)
@@ -118,7 +118,7 @@ class PPOPolicy(Policy):
         if self.critic_name is None:
             return rollout
         with self.phase("critic"):
-            return replace(rollout, values=self._rescored(self.critic, rollout, None).values)
+            return replace(rollout, values=self.rescored(self.critic, rollout, None).values)
 
     def estimate(self, scored: Scored) -> Experience:
         rollout, mask = scored.rollout, scored.rollout.mask
@@ -127,7 +127,7 @@ class PPOPolicy(Policy):
         )
         if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        advantages, returns = gae(rewards, rollout.values, mask, self.gamma, self.lam)
+        advantages, returns = gae(rewards, rollout.values, mask, self.gamma, self.gae_lambda)
         self.record({"explained_variance": explained_variance(rollout.values, returns, mask)})
         return Experience(
             rollout, whiten(advantages, mask) if self.whiten_advantages else advantages, returns

@@ -10,20 +10,15 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.errors import require, require_range
-from lit_rlhf.models.actor import Sampling
-from lit_rlhf.models.families import load_actor
-from lit_rlhf.models.loading import open_pretrained
 from lit_rlhf.models.scorer import Reads, Scorer, ScorerSettings, load_scorer
 from lit_rlhf.models.sharding import unsharded
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.modules.engine import Opener
 from lit_rlhf.modules.judging import EncodedLabel, label_metrics, label_scale
+from lit_rlhf.modules.normalizing import Rows, draw_references, fit_scale, raw_moments
 from lit_rlhf.modules.optimization import Schedule
 from lit_rlhf.records import Label, Prompt
-from lit_rlhf.seeding import derive_seed, permutation
 from lit_rlhf.types import Batch, Evaluation, Sample
-
-_SAMPLES_AT_ONCE = 64
 
 
 class RewardModel(TuningModule):
@@ -74,9 +69,7 @@ class RewardModel(TuningModule):
         self.normalize_policy = None if normalize_policy is None else str(normalize_policy)
         self.normalize_samples, self.normalize_max_new_tokens = normalize_samples, normalize_max_new_tokens
         self.gain, self.bias = 1.0, 0.0
-        self._references: dict[
-            str, list[list[Any]]
-        ] = {}  # [prompt, response] rows, to "fit" and to "check" on
+        self._references: dict[str, Rows] = {}  # drawn once and stored, so that a resume needs no policy
         self._normalized_step: int | None = None
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
@@ -155,13 +148,13 @@ class RewardModel(TuningModule):
     def _before_training(self) -> None:
         if not self.normalize:
             return
-        self._references = self._draw_references()
+        self._references = draw_references(self)
         mean, std = label_scale(self.data.splits["train"])
         require(
             std > 0,
             "Every training label has the same value: its standard deviation is 0, so there is nothing to learn.",
         )
-        self.gain, self.bias = self._fit_scale(mean, std)
+        self.gain, self.bias = fit_scale(self, self._references["fit"], mean, std)
         self._check(self.gain, self.bias)
 
     def _publish(self) -> None:
@@ -169,60 +162,16 @@ class RewardModel(TuningModule):
             self._check(*self._normalize_output())
         super()._publish()
 
-    def _draw_references(self) -> dict[str, list[list[Any]]]:
-        """Drawn once and stored, so that a resumed run needs no policy."""
-        labels, size = self.data.splits["train"], self.normalize_samples
-        count = size * (1 + self.normalize_check)
-        if self.normalize_policy is None:
-            pool = [[label.prompt, response] for label in labels for response in label.responses]
-            rows = [pool[index] for index in permutation(len(pool), self.seed, "normalize")[:count]]
-            return {"fit": rows[:size], "check": rows[size:] or rows}
-        order = permutation(len(labels), self.seed, "normalize")
-        prompts = [labels[order[row % len(order)]].prompt for row in range(count)]
-        pretrained = open_pretrained(self.sources.resolve(self.normalize_policy))
-        pretrained = replace(pretrained, quantize=self.quantize, device=self.ranks.device)
-        policy = load_actor(pretrained, self.weights_dtype, max_new_tokens=self.normalize_max_new_tokens)
-        policy.to(self.ranks.device)
-
-        def sample(rows: list[int]) -> list[str]:
-            seeds = [derive_seed(self.seed, "normalize", row) for row in rows]
-            return policy.sample([policy.encode(prompts[row]) for row in rows], seeds, Sampling()).texts
-
-        texts = [text for part in self.ranks.map(sample, count, _SAMPLES_AT_ONCE) for text in part]
-        rows = [[prompt, text] for prompt, text in zip(prompts, texts, strict=True)]
-        return {"fit": rows[:size], "check": rows[size:]}
-
-    def _raw_moments(self, purpose: str) -> tuple[float, float]:
-        samples = self._references[purpose]
-
-        def raw(rows: list[int]) -> Tensor:
-            encoded = [self.scorer.encode(samples[row][0], [samples[row][1]], row)[0] for row in rows]
-            return self.scorer(encoded, not self.sharded)[:, 0].cpu()
-
-        with torch.no_grad(), self._computing():
-            scores = torch.cat(self.ranks.map(raw, len(samples), self.micro_batch_size or _SAMPLES_AT_ONCE))
-        std, mean = torch.std_mean(scores.double(), correction=0)
-        return float(mean), float(std)
-
-    def _fit_scale(self, target_mean: float, target_std: float) -> tuple[float, float]:
-        mean, std = self._raw_moments("fit")
-        require(
-            std > 1e-7 * max(abs(mean), 1e-3),
-            "The reward model gives all reference responses one score: their standard deviation is 0, so they "
-            "cannot be normalised. Check that the responses differ, or set normalize to false.",
-        )
-        return target_std / std, target_mean - target_std / std * mean
-
     def _normalize_output(self) -> tuple[float, float]:
         if self._normalized_step != self.global_step and self._references:
-            gain, bias = self._fit_scale(0.0, 1.0)
+            gain, bias = fit_scale(self, self._references["fit"], 0.0, 1.0)
             self.scorer.settings = replace(self.scorer.settings, gain=gain, bias=bias)
             self._normalized_step = self.global_step
         return self.scorer.settings.gain, self.scorer.settings.bias
 
     def _check(self, gain: float, bias: float) -> None:
         if self.normalize_check and self._references.get("check"):
-            mean, std = self._raw_moments("check")
+            mean, std = raw_moments(self, self._references["check"])
             self.report.metrics |= {"normalize/mean": gain * mean + bias, "normalize/std": gain * std}
 
     # State

@@ -12,6 +12,8 @@ from lit_rlhf.functional.masked import masked_sum
 from lit_rlhf.modules.policy import Policy, Scored
 from lit_rlhf.types import Batch, Rollout
 
+Aggregate = Literal["mean", "max"]
+
 
 class SCSTPolicy(Policy):
     def __init__(
@@ -19,7 +21,7 @@ class SCSTPolicy(Policy):
         *args: Any,
         num_samples: int = 8,
         baseline: Baseline = "leave_one_out",
-        aggregate: Literal["mean", "max"] = "mean",
+        aggregate: Aggregate = "mean",
         normalize_advantages: bool = False,
         **kwargs: Any,
     ) -> None:
@@ -32,8 +34,8 @@ class SCSTPolicy(Policy):
             normalize_advantages: Divide by the standard deviation of the prompt's k rewards.
         """
         super().__init__(*args, num_samples=num_samples, **kwargs)
-        require_choice("baseline", baseline, ("greedy", "mean", "leave_one_out"))
-        require_choice("aggregate", aggregate, ("mean", "max"))
+        require_choice("baseline", baseline, Baseline)
+        require_choice("aggregate", aggregate, Aggregate)
         require(
             num_samples > 1 or baseline == "greedy",
             f"baseline {baseline} compares a prompt's responses with each other, so num_samples must be at least 2.",
@@ -43,7 +45,7 @@ class SCSTPolicy(Policy):
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         with self.iteration():
             with_greedy = self.baseline == "greedy"
-            scored = self.score(batch, self.roll_out(batch, with_greedy=with_greedy))
+            scored = self.score_rollout(batch, self.roll_out(batch, with_greedy=with_greedy))
             weights = self.estimate(scored, prompts=len(batch))
             self.update(scored.rollout, weights)
             self.conclude(batch, scored, with_greedy=with_greedy)

@@ -26,7 +26,7 @@ class SupervisedPolicy(ActorModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         with self.iteration():
-            rollout = self._replay(batch.records)
+            rollout = self.replay(batch.records)
             with self.phase("update"):
                 loss_terms = partial(self.loss_terms, rollout, int(rollout.mask.sum()))
                 self.record(self.optimize(range(len(rollout)), loss_terms, rollout.total_lengths()))
@@ -38,7 +38,7 @@ class SupervisedPolicy(ActorModule):
 
     def _evaluate(self, records: Sequence[Example], split: str) -> Evaluation:
         """A sample's reward is the mean log-probability of the row's own response. A test answers every row."""
-        rollout = self._rescored(self.actor, self._replay(records), 1.0)
+        rollout = self.rescored(self.actor, self.replay(records), 1.0)
         loss = -rollout.logprobs.sum() / rollout.mask.sum()
         answered = rollout.contexts if split == "test" else rollout.contexts[:_SHOWN_RESPONSES]
         texts = self._sample(answered, [None] * len(answered), 1.0).texts

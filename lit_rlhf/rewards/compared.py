@@ -1,7 +1,7 @@
 """Rewards that compare a response's words with references, or with the prompt."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from lit_rlhf.records import Prompt
@@ -32,6 +32,7 @@ class Rouge(_Compared, key="rouge"):
     """
 
     column: str | None = "reference"
+    _: KW_ONLY
     variant: overlap.RougeVariant = "rougeL"
     stem: bool = True
 
@@ -49,6 +50,7 @@ class Bleu(_Compared, key="bleu"):
     """
 
     column: str | None = "reference"
+    _: KW_ONLY
     lowercase: bool = False
 
     def compare(self, response: str, references: list[str]) -> float:

@@ -1,6 +1,6 @@
 """Rewards for text that a frozen language model finds natural. A blank response scores 0."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ class CausalFluency(BuiltIn, key="causal_fluency"):
     """
 
     model: str | Path = "distilbert/distilgpt2"
+    _: KW_ONLY
     cap: Positive = 50.0
     given_prompt: bool = False
     max_length: Count | None = None
@@ -55,6 +56,7 @@ class MaskedFluency(BuiltIn, key="masked_fluency"):
     """
 
     model: str | Path = "distilbert/distilroberta-base"
+    _: KW_ONLY
     scale: Positive = 40.0
     max_length: Count | None = None
     dtype: Dtype = "float32"

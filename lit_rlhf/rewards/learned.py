@@ -1,6 +1,6 @@
 """Rewards from a sequence classifier, which reads text through its own tokenizer."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -35,6 +35,7 @@ class Classifier(BuiltIn, key="classifier"):
     """
 
     model: str | Path
+    _: KW_ONLY
     label: str | int | None = None
     output: Literal["probability", "logit"] = "probability"
     reads: Reads = "joined"
@@ -76,6 +77,7 @@ class LearnedReward(BuiltIn, key="reward_model"):
     """
 
     model: str | Path
+    _: KW_ONLY
     reads: Reads | None = None
     max_length: Count | None = None
     dtype: Dtype = "float32"

@@ -1,7 +1,7 @@
 """Rewards for a response's length, alone or beside its prompt's (Ghalandari et al. 2022)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from lit_rlhf.records import Prompt
@@ -16,6 +16,7 @@ _SIGMA_PER_TARGET = 0.4
 @dataclass
 class _NearTarget(BuiltIn):
     target: Positive
+    _: KW_ONLY
     sigma: Positive | None = None
     unit: Literal["words", "tokens"] = "words"
 

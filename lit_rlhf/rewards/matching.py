@@ -1,6 +1,6 @@
 """A reward that checks a response against a regular expression."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import regex
@@ -22,6 +22,7 @@ class Matches(BuiltIn, key="matches"):
     """
 
     pattern: str | None = None
+    _: KW_ONLY
     column: str | None = None
 
     def __post_init__(self) -> None:

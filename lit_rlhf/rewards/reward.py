@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
 from functools import partial, reduce
 from numbers import Integral, Real
 from pathlib import Path
@@ -18,6 +18,8 @@ from lit_rlhf.imports import import_object
 from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
 from lit_rlhf.rewards.learned import LearnedReward
 
+Direction = Literal["higher", "lower"]
+Transform = Literal["sigmoid", "clip"]
 UNIMPORTABLE = "<not importable>"
 
 
@@ -34,10 +36,11 @@ class Reward:
     """
 
     function: Any  # not Callable, which the config parser imports and then cannot write back
+    _: KW_ONLY
     name: str = ""
     weight: float = 1.0
-    direction: Literal["higher", "lower"] = "higher"
-    transform: Literal["sigmoid", "clip"] | None = None
+    direction: Direction = "higher"
+    transform: Transform | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.function, str | Path | dict):
@@ -59,9 +62,9 @@ class Reward:
             f"The weight of the reward {self.name} must be a number of at least 0, but is {self.weight!r}. "
             "For a penalty, set its direction to lower.",
         )
-        require_choice(f"The direction of the reward {self.name}", self.direction, ("higher", "lower"))
+        require_choice(f"The direction of the reward {self.name}", self.direction, Direction)
         if self.transform is not None:
-            require_choice(f"The transform of the reward {self.name}", self.transform, ("sigmoid", "clip"))
+            require_choice(f"The transform of the reward {self.name}", self.transform, Transform)
 
 
 _OWN_OPTIONS = [field.name for field in fields(Reward)][1:]

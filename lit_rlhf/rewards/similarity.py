@@ -1,6 +1,6 @@
 """The reward for keeping the meaning of the prompt or of a reference."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ class Similarity(BuiltIn, key="similarity"):
     """
 
     model: str | Path = "sentence-transformers/all-MiniLM-L6-v2"
+    _: KW_ONLY
     column: str | None = None
     max_length: Count | None = None
     dtype: Dtype = "float32"

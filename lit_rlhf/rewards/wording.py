@@ -1,7 +1,7 @@
 """Rewards for the words that a response uses."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from lit_rlhf.errors import require
@@ -40,6 +40,7 @@ def _phrases(cell: Any) -> set[str]:
 @dataclass
 class _Listed(BuiltIn):
     words: list[str] | str | None = None
+    _: KW_ONLY
     column: str | None = None
 
     def __post_init__(self) -> None:

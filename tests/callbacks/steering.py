@@ -29,7 +29,7 @@ def policy(pretrained, method="PPOPolicy", **options):
 
 def data(val=8, batch_size=4):
     rows = tiny.demonstrations(24 + val)
-    return lit_rlhf.PromptDataModule(rows[:24], rows[24:] or None, batch_size=batch_size, val_size=0)
+    return lit_rlhf.PromptDataModule(rows[:24], val_path=rows[24:] or None, batch_size=batch_size, val_size=0)
 
 
 class Scripted:
@@ -38,7 +38,8 @@ class Scripted:
     needs_responses, validates, num_samples, seed = False, True, 8, 0
 
     def __init__(self, callback, rewards=(), temperature=1.0):
-        self.rewards = [Reward(tiny.goodness, *reward) for reward in rewards]
+        options = (zip(("name", "weight", "direction"), reward, strict=False) for reward in rewards)
+        self.rewards = [Reward(tiny.goodness, **dict(each)) for each in options]
         self.temperature, self.ranks = temperature, Ranks()
         self.controls = Controls(temperature, tuple(reward.weight for reward in self.rewards))
         self.means = {reward.name: 0.0 for reward in self.rewards}

@@ -20,7 +20,7 @@ ABC = [("a",), ("b",), ("c",)]
 
 
 def scripted(mode, rewards=ABC, every=1, **options):
-    bandit = BanditRewardWeights(mode, every, **options)
+    bandit = BanditRewardWeights(mode, every=every, **options)
     return bandit, Scripted(bandit, rewards)
 
 

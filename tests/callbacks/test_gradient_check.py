@@ -50,5 +50,10 @@ def test_it_names_what_is_missing_or_zero(sharded, model, caplog):
 )
 def test_it_says_when_all_is_well_or_nothing_was_learned(reward, message, model, caplog):
     caplog.set_level("INFO", "lit_rlhf")
-    fit(policy(model(), "SCSTPolicy", rewards=[reward], kl_coef=0), data(), GradientCheck(1), max_steps=2)
+    fit(
+        policy(model(), "SCSTPolicy", rewards=[reward], kl_coef=0),
+        data(),
+        GradientCheck(steps=1),
+        max_steps=2,
+    )
     assert caplog.text.count(message) == 1

@@ -27,7 +27,9 @@ def test_worked_temperatures_with_no_float_drift(start, highest, diversities, ex
 def test_diversity_recovers_and_the_first_ratio_stays_one(model):
     options = {"lr": 0.02, "schedule": "linear", "kl_coef": 0}
     without = fit(policy(model(), **options), data(), max_steps=30)
-    steered = fit(policy(model(), **options), data(), Thermostat(step=0.25, max_temperature=8), max_steps=30)
+    steered = fit(
+        policy(model(), **options), data(), Thermostat(increment=0.25, max_temperature=8), max_steps=30
+    )
 
     assert {sample.response.strip() for sample in without.reports[20].samples} == {"good good good good"}
     assert fmean(without.series("train/diversity")[-10:]) < 0.3  # one response in four samples is 0.25

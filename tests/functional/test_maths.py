@@ -23,19 +23,23 @@ def real(*lengths, width=None):
 
 
 def test_gae_worked_value():
-    advantages, returns = gae(tensor([[0.0, 0, 1]]), tensor([[0.5, 0.4, 0.6]]), real(3), gamma=1, lam=0.95)
+    advantages, returns = gae(
+        tensor([[0.0, 0, 1]]), tensor([[0.5, 0.4, 0.6]]), real(3), gamma=1, gae_lambda=0.95
+    )
     assert_close(advantages, tensor([[0.451, 0.58, 0.4]]))
     assert_close(returns, tensor([[0.951, 0.98, 1.0]]))
 
 
 @quick
 @given(st.lists(st.tuples(numbers, numbers), min_size=1, max_size=6), st.floats(0, 1), st.floats(0, 1))
-def test_gae_is_the_papers_sum_whatever_the_padding_holds(steps, gamma, lam):
+def test_gae_is_the_papers_sum_whatever_the_padding_holds(steps, gamma, gae_lambda):
     rewards, values = map(list, zip(*steps, strict=True))
     deltas = [r + gamma * after - v for r, v, after in zip(rewards, values, [*values[1:], 0], strict=True)]
-    expected = [sum((gamma * lam) ** gap * d for gap, d in enumerate(deltas[t:])) for t in range(len(steps))]
+    expected = [
+        sum((gamma * gae_lambda) ** gap * d for gap, d in enumerate(deltas[t:])) for t in range(len(steps))
+    ]
     padded = [tensor([[*row, math.nan, 9.0]]) for row in (rewards, values)]
-    advantages, _ = gae(*padded, real(len(steps), width=len(steps) + 2), gamma, lam)
+    advantages, _ = gae(*padded, real(len(steps), width=len(steps) + 2), gamma, gae_lambda)
     assert_close(advantages, tensor([[*expected, 0.0, 0.0]]), atol=1e-4, rtol=0)
 
 

@@ -160,3 +160,17 @@ def test_the_reaches_into_lightning_still_work(model):
     assert internals.dump_checkpoint(trainer)["global_step"] == 10
     internals.configure_ddp(strategy := DDPStrategy())
     assert strategy._ddp_kwargs["find_unused_parameters"]
+
+
+def test_a_loaded_checkpoint_keeps_the_reference_that_its_run_resolved(model):
+    def warm_start(lr):
+        fit(SupervisedPolicy(model(), lr=lr), data(), kept_in(None, name="sft"), max_steps=1)
+
+    warm_start(0.01)
+    module = PPOPolicy("checkpoints/sft", rewards=tiny.noise, max_new_tokens=4, lr=0)
+    fit(module, data(), kept_in("run"), max_steps=1)
+    warm_start(0.5)  # checkpoints/sft now names another model
+    loaded = PPOPolicy.load_from_checkpoint("run/last.ckpt")
+    held_out = PromptDataModule(tiny.demonstrations(8), val_path=tiny.demonstrations(8))
+    (metrics,) = make_trainer().validate(loaded, held_out, verbose=False)
+    assert metrics["val/kl"] == pytest.approx(0, abs=1e-4)

@@ -33,7 +33,7 @@ def test_the_gradient_is_that_of_ppo_written_out_plainly(model):
         "kl_coef": 0.3,
         "temperature": 0.8,
         "gamma": 0.9,
-        "lam": 0.7,
+        "gae_lambda": 0.7,
         "vf_coef": 0.4,
         "entropy_coef": 0.2,
     }

@@ -69,7 +69,9 @@ def test_forms_of_a_result(result):
 )
 def test_a_bad_result_names_the_reward_and_the_sample(result, message):
     with pytest.raises(UserError, match=message):
-        score([goodness, Reward(lambda: result, "judge", 0)], ["first", "second", "third"], first=8)
+        score(
+            [goodness, Reward(lambda: result, name="judge", weight=0)], ["first", "second", "third"], first=8
+        )
 
 
 def divide():
@@ -118,5 +120,5 @@ def test_a_plain_wrapper_around_an_async_reward_is_awaited():
 
 
 def test_names_never_collide():
-    panel = loaded([goodness, goodness, Reward(goodness, "goodness_2")])
+    panel = loaded([goodness, goodness, Reward(goodness, name="goodness_2")])
     assert panel.names == ["goodness", "goodness_3", "goodness_2"]

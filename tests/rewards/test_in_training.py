@@ -62,7 +62,7 @@ def test_a_csv_header_keeps_its_spelling(convert):
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_score_that_is_not_finite_stops_the_run_before_the_update(model, bad):
     module = SCSTPolicy(
-        model(), rewards=Reward(lambda: [1, bad, 3], "judge"), num_samples=3, max_new_tokens=4
+        model(), rewards=Reward(lambda: [1, bad, 3], name="judge"), num_samples=3, max_new_tokens=4
     )
     with pytest.raises(UserError, match=f"judge returned {bad} for sample 1"):
         fit(module, PromptDataModule(PROMPTS, batch_size=1, val_size=0), max_steps=1)
@@ -76,7 +76,7 @@ def test_a_reward_model_with_another_vocabulary_reads_the_text():
     tokenizer = tiny.make_tokenizer("<s> $A </s>", random.Random(0).sample(words, 46))
     head = "AutoModelForSequenceClassification"
     folder = tiny.save_model("judge", "bert", head, tokenizer=tokenizer, vocab_size=50, num_labels=1)
-    module = policy(writer, LearnedReward(folder, "joined"))
+    module = policy(writer, LearnedReward(folder, reads="joined"))
     samples = (
         fit(module, PromptDataModule(PROMPTS, batch_size=4, val_size=0), max_steps=1).reports[-1].samples
     )

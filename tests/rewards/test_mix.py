@@ -12,7 +12,7 @@ from tests.rewards.helpers import score
 from tests.tiny import goodness
 
 MIXES = ["sum", "mean", "product", "logsum"]
-PAIR = [Reward(goodness, "kind"), Reward(goodness, "toxic", direction="lower")]
+PAIR = [Reward(goodness, name="kind"), Reward(goodness, name="toxic", direction="lower")]
 
 
 def mixed(rows, weights, mix, rewards=PAIR):
@@ -70,6 +70,6 @@ def test_a_better_score_always_mixes_higher_in_any_order(mix):
     "transform, expected", [("sigmoid", [0.25, 0.5, 0.75, None]), ("clip", [0, 0, 1, None])]
 )
 def test_transforms_keep_none(transform, expected):
-    reward = Reward(lambda **_: [-math.log(3), 0, math.log(3), None], "raw", transform=transform)
+    reward = Reward(lambda **_: [-math.log(3), 0, math.log(3), None], name="raw", transform=transform)
     scores = score(reward, ["a"] * 4)
     assert [scores.row(row)["raw"] for row in range(4)] == approx(expected)

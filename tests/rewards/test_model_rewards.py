@@ -63,7 +63,9 @@ def test_causal_fluency_has_one_bos_and_scores_every_token(model, kind, given_pr
         fluency(run, [tiny.BOS, *ids_of(prompt * given_prompt)], ids_of(text))
         for prompt, text in zip(PROMPTS, TEXTS, strict=True)
     ]
-    assert CausalFluency(model(kind), 1000, given_prompt)(PROMPTS, TEXTS) == approx(expected, abs=1e-6)
+    assert CausalFluency(model(kind), cap=1000, given_prompt=given_prompt)(PROMPTS, TEXTS) == approx(
+        expected, abs=1e-6
+    )
 
 
 def test_uniform_logits_give_the_vocabulary_as_perplexity():
@@ -77,12 +79,12 @@ def test_uniform_logits_give_the_vocabulary_as_perplexity():
 
 def test_causal_fluency_cuts_the_prompt_and_then_the_response(model):
     run = plain(model("gpt2"), "AutoModelForCausalLM")
-    reward = CausalFluency(model("gpt2"), 1000, given_prompt=True, max_length=5)
+    reward = CausalFluency(model("gpt2"), cap=1000, given_prompt=True, max_length=5)
     assert one(reward, " so bad", "the film was very") == approx(
         fluency(run, ids_of("<s> was very"), ids_of("so bad"))
     )
     assert one(reward, " so bad a plot is good", "the") == approx(fluency(run, [1], ids_of("so bad a plot")))
-    assert one(CausalFluency(model("gpt2"), 1000), "a film " * 99) == approx(
+    assert one(CausalFluency(model("gpt2"), cap=1000), "a film " * 99) == approx(
         fluency(run, [1], ids_of("a film " * 99)[:63])
     )
 
@@ -92,13 +94,13 @@ def test_causal_fluency_reads_a_conversation_in_its_template():
     given = ids_of("<s> so so . a bad plot . very . the film was good .")
     expected = fluency(plain(folder, "AutoModelForCausalLM"), given, ids_of("a film"))
     answer = [{"role": "assistant", "content": "a film"}]
-    assert one(CausalFluency(folder, 1000, given_prompt=True), answer, CHAT) == approx(expected)
+    assert one(CausalFluency(folder, cap=1000, given_prompt=True), answer, CHAT) == approx(expected)
 
 
 def test_without_a_bos_the_text_follows_an_eos():
     folder = tiny.save_model("bare", "gpt2", tokenizer=tiny.make_tokenizer(bos_token=None))
     expected = fluency(plain(folder, "AutoModelForCausalLM"), [tiny.EOS], ids_of("a film"))
-    assert one(CausalFluency(folder, 1000), "a film") == approx(expected)
+    assert one(CausalFluency(folder, cap=1000), "a film") == approx(expected)
 
 
 # Masked fluency
@@ -142,7 +144,7 @@ def test_fluency_can_read_a_fragment_as_a_sentence(model):
 
 def test_a_long_text_keeps_its_special_tokens(model):
     run = plain(model("bert"), "AutoModelForMaskedLM")
-    assert one(MaskedFluency(model("bert"), 1), "a film " * 99) == approx(
+    assert one(MaskedFluency(model("bert"), scale=1), "a film " * 99) == approx(
         mean_logit(run, wrapped("a film " * 31)), abs=1e-5
     )
     with pytest.raises(UserError, match="max_length 2 leaves no room"):
@@ -176,7 +178,9 @@ def test_similarity_to_the_prompt_embeds_each_text_once(model):
 
 
 def test_similarity_to_the_nearest_reference(model):
-    scores = Similarity(model("bert"), "gold")(["a"] * 3, ["so bad"] * 3, gold=[["a", "so bad"], "a", None])
+    scores = Similarity(model("bert"), column="gold")(
+        ["a"] * 3, ["so bad"] * 3, gold=[["a", "so bad"], "a", None]
+    )
     assert scores[0] == approx(1) and scores[1] < 0.99 and scores[2] is None
 
 
@@ -248,7 +252,10 @@ def test_the_wrong_kind_of_model_is_refused(model, reward, kind):
 
 def test_rewards_share_a_frozen_model(model):
     folder = model("bert", CLASSIFIER)
-    rewards = [Classifier(folder, "LABEL_0"), Classifier(Path(folder), "LABEL_1", reads="response")]
+    rewards = [
+        Classifier(folder, label="LABEL_0"),
+        Classifier(Path(folder), label="LABEL_1", reads="response"),
+    ]
     panel = loaded([*rewards, Similarity(model("bert")), Similarity(model("bert"), max_length=9)])
     assert len(panel.pool.models) == 2
     assert rewards[0]._scorer.model is rewards[1]._scorer.model
@@ -273,8 +280,8 @@ def constant_classifier(folder, logits, **config):
 @pytest.mark.parametrize("logits", [{"NEGATIVE": 3.0, "POSITIVE": -1.0}, {"POSITIVE": -1.0, "NEGATIVE": 3.0}])
 def test_a_label_is_found_by_name_in_either_order(logits):
     folder = constant_classifier("sentiment", logits)
-    assert one(Classifier(folder, "POSITIVE", "logit"), " good") == -1
-    assert one(Classifier(folder, "positive"), " good") == approx(0.017986, abs=1e-6)  # 1 / (1 + e⁴)
+    assert one(Classifier(folder, label="POSITIVE", output="logit"), " good") == -1
+    assert one(Classifier(folder, label="positive"), " good") == approx(0.017986, abs=1e-6)  # 1 / (1 + e⁴)
 
 
 def test_the_same_weights_under_other_labels_are_another_model():
@@ -282,17 +289,19 @@ def test_the_same_weights_under_other_labels_are_another_model():
         constant_classifier("ab", {"A": 3.0, "B": -1.0}),
         constant_classifier("ba", {"B": 3.0, "A": -1.0}),
     ]
-    assert score([Classifier(each, "A", "logit") for each in folders], [" a"]).values.tolist() == [[3, -1]]
+    assert score(
+        [Classifier(each, label="A", output="logit") for each in folders], [" a"]
+    ).values.tolist() == [[3, -1]]
 
 
 def test_independent_labels_take_a_sigmoid():
     folder = constant_classifier(
         "toxic", {"rude": 0.0, "threat": 3.0}, problem_type="multi_label_classification"
     )
-    assert one(Classifier(folder, "rude"), " a") == 0.5
+    assert one(Classifier(folder, label="rude"), " a") == 0.5
 
 
-@pytest.mark.parametrize("reward", [Classifier("two"), Classifier("two", "GOOD"), LearnedReward("two")])
+@pytest.mark.parametrize("reward", [Classifier("two"), Classifier("two", label="GOOD"), LearnedReward("two")])
 def test_several_labels_and_none_named_is_an_error_that_lists_them(reward):
     constant_classifier("two", {"NEGATIVE": 3.0, "POSITIVE": -1.0})
     with pytest.raises(UserError, match="NEGATIVE, POSITIVE"):
@@ -341,7 +350,7 @@ def test_a_reward_model_equals_plain_transformers(model, kind, reads):
         for prompt, text in zip(PROMPTS, TEXTS, strict=True)
     ]
     expected = [judge(**tokenizer(*each, return_tensors="pt")).logits.item() for each in texts]
-    assert LearnedReward(folder, reads)(PROMPTS, TEXTS) == approx(expected, abs=1e-5)
+    assert LearnedReward(folder, reads=reads)(PROMPTS, TEXTS) == approx(expected, abs=1e-5)
 
 
 @pytest.mark.hub

@@ -60,12 +60,12 @@ def test_each_spelling_scores_alike_after_storing(spec, expected):
 def test_lightnings_spelling_of_a_weighted_reward():
     inner = {"class_path": "lit_rlhf.rewards.Length", "init_args": {"target": 4}}
     spec = {"class_path": "lit_rlhf.rewards.Reward", "init_args": {"function": inner, "weight": 2}}
-    assert from_spec(spec) == from_spec({**inner, "weight": 2}) == Reward(Length(4), "length", 2)
+    assert from_spec(spec) == from_spec({**inner, "weight": 2}) == Reward(Length(4), name="length", weight=2)
 
 
 def test_a_partial_of_a_function_from_a_file_is_found_by_a_new_process():
     function = from_spec("mine.py:scaled").function
-    spec = to_spec(Reward(partial(function, factor=3, weight=1), "size", 0.5, "lower"))
+    spec = to_spec(Reward(partial(function, factor=3, weight=1), name="size", weight=0.5, direction="lower"))
     del sys.modules[function.__module__]
     again = from_spec(spec)
     assert (again.name, again.weight, again.direction) == ("size", 0.5, "lower")

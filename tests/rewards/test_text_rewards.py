@@ -60,15 +60,15 @@ def test_splitting(text, word_count, expected):
 
 def test_length_worked_value():
     eight = "one two three four five six seven eight."
-    assert one(Length(11, 4.4), eight) == approx(0.79260, abs=1e-5)
+    assert one(Length(11, sigma=4.4), eight) == approx(0.79260, abs=1e-5)
     assert one(Length(11), eight) == approx(0.79260, abs=1e-5)
-    assert one(Length(11, 2, unit="tokens"), eight) == approx(math.exp(-0.5))
-    assert one(Length(1, 1e-200), eight) == 0
+    assert one(Length(11, sigma=2, unit="tokens"), eight) == approx(math.exp(-0.5))
+    assert one(Length(1, sigma=1e-200), eight) == 0
 
 
 def test_compression_ratio_is_against_the_prompt_or_the_last_question():
-    assert one(CompressionRatio(0.25, 0.25), "a b", "a b c d") == approx(math.exp(-0.5))
-    assert one(CompressionRatio(0.5, 0.1), "a b", CHAT) == 1
+    assert one(CompressionRatio(0.25, sigma=0.25), "a b", "a b c d") == approx(math.exp(-0.5))
+    assert one(CompressionRatio(0.5, sigma=0.1), "a b", CHAT) == 1
 
 
 @pytest.mark.parametrize("variant, expected", [("rouge1", 6 / 7), ("rouge2", 2 / 5), ("rougeL", 4 / 7)])
@@ -86,7 +86,7 @@ def test_rouge_on_english_equals_the_standard_scorer(variant, stem):
     for _ in range(50):
         response, references = next(texts), [next(texts), next(texts)]
         expected = max(standard.score(each, response)[variant].fmeasure for each in references)
-        assert one(Rouge("gold", variant, stem), response, gold=references) == approx(expected)
+        assert one(Rouge("gold", variant=variant, stem=stem), response, gold=references) == approx(expected)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,39 @@
+"""A model's config and tokenizer as byte tensors, which a checkpoint can hold without pickling anything."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory, gettempdir
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from lit_rlhf.files import explaining_failure
+from lit_rlhf.models.quiet import quiet_transformers
+
+
+def model_files(model: Any, tokenizer: Any) -> dict[str, Tensor]:
+    """Everything but the weights, by file name."""
+    with quiet_transformers(), explaining_failure(Path(gettempdir())), TemporaryDirectory() as temporary:
+        model.config.save_pretrained(temporary)
+        tokenizer.save_pretrained(temporary)
+        if model.can_generate():
+            # Not `save_pretrained`, which refuses the inconsistent settings that many hub models ship.
+            model.generation_config.to_json_file(Path(temporary) / "generation_config.json")
+        contents = {path.name: path.read_bytes() for path in Path(temporary).iterdir() if path.is_file()}
+    return {
+        name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in contents.items() if data
+    }
+
+
+def read_model_files(files: dict[str, Tensor], trust_remote_code: bool) -> tuple[Any, Any, Any]:
+    """The config, the tokenizer, and the generation config if there is one."""
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for file_name, content in files.items():
+            (folder / Path(file_name).name).write_bytes(content.cpu().numpy().tobytes())
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        generates = (folder / "generation_config.json").exists()
+        generation_config = GenerationConfig.from_pretrained(folder) if generates else None
+    return config, tokenizer, generation_config
