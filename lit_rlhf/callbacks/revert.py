@@ -34,7 +34,7 @@ class RevertToBest(ReportCallback):
         Args:
             tolerance: How far the score may fall, as a share of |best|.
             margin: How far it may fall in any case, which matters when the best is near 0.
-            lookback: Checks over which the score is averaged.
+            lookback: Checks over which the score is averaged. Those before the best are left out.
             warmup_steps: No revert before this iteration.
             warmup_seconds: No revert before the run is this old.
             every: Also validate every so many iterations. Each validation is a check.

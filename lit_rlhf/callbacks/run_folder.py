@@ -42,9 +42,9 @@ class RunFolder(Checkpoint, ReportCallback):
         Args:
             path: The run's folder. Default: the next free `checkpoints/<name>/version_N`.
             name: See `path`.
-            save_every: Iterations between saves. A new best and the end of the run are always saved.
+            save_every: Iterations between saves. Step 0, a new best and the end of the run are always saved.
             save_minutes: Also save whenever this long has passed.
-            keep_every: Keep a numbered checkpoint every so many iterations.
+            keep_every: Keep a checkpoint as `step_N.ckpt` every so many iterations.
             log_samples: Responses written to samples.jsonl at each validation, from it and from training.
             write_report: Write report.html when the run ends.
         """

@@ -41,7 +41,7 @@ class SplitDataModule(LightningDataModule, ABC):
             path: A file, an fsspec URL, a Hugging Face dataset, or the rows themselves.
             val_path: Validation rows. Default: split off `path`.
             test_path: Test rows. Default: split off `path`.
-            batch_size: Rows per iteration, over all devices.
+            batch_size: Rows per iteration, over all devices. An epoch's last batch may be short.
             val_size: Prompts to hold out for validation: a count, or a share below 1.
             test_size: Prompts to hold out for testing: a count, or a share below 1.
             num_train: Train on only this many rows, drawn by `split_seed`.

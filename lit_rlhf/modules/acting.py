@@ -44,14 +44,15 @@ class ActorModule(TuningModule):
         """Options for prompts and responses. One left unset keeps what the starting model was tuned with.
 
         Args:
-            prompt_template: Text around each prompt, which stands in it as {prompt}.
+            prompt_template: Text around each prompt, or a conversation's last question, which stands in it
+                as {prompt}.
             system_prompt: Opens each conversation that has none. It makes plain prompts conversations.
             chat: Put plain prompts in the model's chat template. Conversations always are.
             max_prompt_tokens: A longer prompt loses content, never its template. Default: 512, or what fits.
             truncate: The side of a long prompt that is cut. Default: end.
             max_new_tokens: The longest response. Default: 32.
-            stop: Strings that end a response, and stay in it.
-            stop_after: Tokens to write before a stop string counts.
+            stop: Strings that end a response. The token that completes one stays in it.
+            stop_after: Tokens to write before a stop string counts. Default: 0.
             rollout_batch_size: Responses that one device generates or scores at once.
             sharded_generation: Under FSDP, generate without ever holding the whole model. It is slower.
             compile_decoding: Compile a causal model's decoding step, which on a GPU makes it a CUDA graph.

@@ -76,11 +76,13 @@ class Engine(LightningModule, ABC):
             lr: The learning rate.
             optimizer: adamw, adam, sgd, adafactor, or an optimizer's import path.
             optimizer_args: Its other arguments, such as betas or weight_decay (0 by default).
-            schedule: How the rate moves after the warm-up. linear and cosine reach 0 as the run ends.
+            schedule: How the rate moves after the warm-up. linear and cosine reach 0 at the step or epoch limit.
             warmup_steps: Iterations over which the rate rises.
             max_grad_norm: Each network's gradient is clipped to this norm.
             micro_batch_size: Rows per backward pass on one device. It saves memory and keeps the gradient.
-            micro_batch_tokens: The same as a budget of tokens, padding included. Rows of like length go together.
+                Default: all.
+            micro_batch_tokens: The same as a budget of tokens, prompts and padding included. Rows of like
+                length go together.
             gradient_checkpointing: Recompute activations in the backward pass, to save memory.
             trust_remote_code: Run code that comes with a model.
         """

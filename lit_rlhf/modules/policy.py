@@ -71,7 +71,8 @@ class Policy(ActorModule):
             rewards: A reward or a list of them: built-ins, reward models, functions or their import paths.
             mix: How several rewards become one.
             no_stop_score: The reward of a response that runs into max_new_tokens. Default: its own.
-            reference: What KL is measured against. Default: the starting model. false loads none.
+            reference: What KL is measured against: a model with the policy's vocabulary. Default: the starting
+                model. With kl_coef 0, false loads none.
             kl_coef: β, the reward lost per nat of KL.
             kl_target: Adapt β to hold the KL per response near this many nats.
             kl_horizon: Responses over which β adapts.

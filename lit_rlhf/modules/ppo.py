@@ -67,7 +67,8 @@ class PPOPolicy(Policy):
             gae_lambda: λ of GAE. Below 1, advantages lean on the critic; at 1, on the rewards that followed.
             whiten_rewards: Scale token rewards to unit variance, keeping their mean.
             whiten_advantages: Shift and scale advantages to mean 0 and variance 1.
-            early_stop_kl: End a rollout's passes once the KL per token to the old policy exceeds this.
+            early_stop_kl: End a rollout's passes after a minibatch whose `approx_kl`, the KL per token to the
+                old policy, exceeds this.
             critic: `shared` for a head on the policy's trunk, `separate` for a copy of the starting model, or
                 a model to start a separate critic from, such as a reward model.
             critic_lr: The learning rate of a separate critic. Default: lr.

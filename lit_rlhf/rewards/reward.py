@@ -29,10 +29,11 @@ class Reward:
 
     Args:
         function: A built-in, any function in TRL's convention (plain or `async`), or the name of either.
-        name: Its name in the logs. Default: the function's.
-        weight: Its weight in the mix. With 0 it is only reported.
-        direction: Whether `higher` or `lower` scores are better.
-        transform: `sigmoid` or `clip` brings its scores into [0, 1].
+        name: It is logged as `reward/<name>`. Default: the built-in's key or the function's name. A repeated
+            name gets `_2`, `_3`.
+        weight: Its weight in the mix, at least 0. With 0 it is only reported.
+        direction: Whether `higher` or `lower` scores are better. The logs show a score with its own sign.
+        transform: `sigmoid` or `clip` brings its scores into [0, 1], before they are logged and mixed.
     """
 
     function: Any  # not Callable, which the config parser imports and then cannot write back
