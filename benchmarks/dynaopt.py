@@ -141,7 +141,7 @@ def policy_config(options: argparse.Namespace, warm_start: Path, reflection: Pat
         name: getattr(options, name) for name in ("num_samples", "max_new_tokens", "mix", "lr", "kl_coef")
     }
     fixed = {"baseline": "mean", "max_grad_norm": 2.0, "schedule": "linear"}
-    bandit = {"every": options.every, "val_size": options.bandit_prompts, "gamma": options.gamma}
+    bandit = {"every": options.every, "val_limit": options.bandit_prompts, "gamma": options.gamma}
     return {
         "module": "SCSTPolicy",
         "val_every": options.steps,

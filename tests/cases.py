@@ -17,7 +17,7 @@ def _steering(mode):
     return [
         {"class_path": "RevertToBest", "init_args": {"every": 1, "lr_factor": 0.8}},
         {"class_path": "Thermostat", "init_args": {"threshold": 1.0}},
-        {"class_path": "BanditRewardWeights", "init_args": {"mode": mode, "every": 1, "val_size": 2}},
+        {"class_path": "BanditRewardWeights", "init_args": {"mode": mode, "every": 1, "val_limit": 2}},
         {"class_path": "Examples", "init_args": {"every_seconds": 0.2}},
         {"class_path": "GradientCheck"},
         {"class_path": "tests.callbacks.steering.Witness"},

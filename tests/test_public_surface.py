@@ -24,7 +24,7 @@ DOCUMENTED = [
     "lit_rlhf.RewardModel:score",
     "lit_rlhf.callbacks.ReportCallback:on_report",
     "lit_rlhf.callbacks.ReportCallback:on_revert",
-    *(f"lit_rlhf.rewards.BuiltIn:{name}" for name in ("__call__", "score", "needs", "load")),
+    *(f"lit_rlhf.rewards.BuiltIn:{name}" for name in ("__call__", "score", "needs")),
     *(f"lit_rlhf.types.{name}" for name in ("Controls", "Evaluation", "Report", "Sample")),
 ]
 

@@ -36,7 +36,7 @@ class BanditRewardWeights(ReportCallback):
         mode: Mode = "bandit_weighted",
         *,
         every: int = 10,
-        val_size: int = 200,
+        val_limit: int = 200,
         gamma: float = 0.07,
         payoff: Payoff = "quantile",
         reward: str | None = None,
@@ -47,14 +47,14 @@ class BanditRewardWeights(ReportCallback):
             mode: single and weighted are fixed, and round takes each reward in turn. bandit learns which one
                 to train on. bandit_weighted and contextual learn which one's weight to raise.
             every: Iterations between choices.
-            val_size: Validation prompts on which a choice's gains are measured.
+            val_limit: The most validation prompts on which a choice's gains are measured.
             gamma: Exp3's share of exploration, and its rate.
             payoff: Rescale the mean gain by the quantiles of those before it, or leave it raw.
             reward: For mode single, the reward's name. Default: the first that trains.
         """
         require_choice("BanditRewardWeights' mode", mode, Mode)
         require_range("BanditRewardWeights' every", every, 1)
-        require_range("BanditRewardWeights' val_size", val_size, 1)
+        require_range("BanditRewardWeights' val_limit", val_limit, 1)
         require_range("BanditRewardWeights' gamma", gamma, 0, 1, above=True)
         require_choice("BanditRewardWeights' payoff", payoff, Payoff)
         require(
@@ -63,7 +63,7 @@ class BanditRewardWeights(ReportCallback):
         )
         if mode == "contextual":
             require_extra("vowpalwabbit", "BanditRewardWeights' mode contextual")
-        self.mode, self.every, self.val_size, self.gamma = mode, every, val_size, gamma
+        self.mode, self.every, self.val_limit, self.gamma = mode, every, val_limit, gamma
         self.payoff, self.reward = payoff, reward
         self.history: list[dict[str, Any]] = []  # one entry a choice
         self._rewards: list[Any] = []  # those that train
@@ -121,7 +121,7 @@ class BanditRewardWeights(ReportCallback):
         """The recovery is not the doing of the arm now in play, so gains count from the restored policy."""
         if self.mode in _LEARNING:
             with module.phase("bandit"):
-                self._means = self._measured(module.evaluate("val", self.val_size).metrics)
+                self._means = self._measured(module.evaluate("val", self.val_limit).metrics)
 
     def _measured(self, metrics: dict[str, float]) -> dict[str, float]:
         """A reward that applied to no row has no mean."""
@@ -129,8 +129,8 @@ class BanditRewardWeights(ReportCallback):
 
     def _settle(self, module: Any, report: Report) -> dict[str, Any]:
         """Measure the gains since the last choice, and pay that choice."""
-        same_rows = report.validation is not None and len(report.validation.samples) <= self.val_size
-        evaluation: Any = report.validation if same_rows else module.evaluate("val", self.val_size)
+        same_rows = report.validation is not None and len(report.validation.samples) <= self.val_limit
+        evaluation: Any = report.validation if same_rows else module.evaluate("val", self.val_limit)
         before, self._means = self._means, self._measured(evaluation.metrics)
         gains = dict.fromkeys(self.names, 0.0)
         for reward in self._rewards:
@@ -197,7 +197,7 @@ class BanditRewardWeights(ReportCallback):
     def _problem(self) -> list[Any]:
         """What the state was learned for. It means nothing under another."""
         rewards = [[reward.name, float(reward.weight), reward.direction] for reward in self._rewards]
-        return [self.mode, self.reward, self.payoff, self.val_size, rewards]
+        return [self.mode, self.reward, self.payoff, self.val_limit, rewards]
 
     def state_dict(self) -> dict[str, Any]:
         learned = {"chooser": self._chooser.state, "mix": self._mix.state, "means": self._means}

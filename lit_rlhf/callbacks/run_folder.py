@@ -63,6 +63,7 @@ class RunFolder(Checkpoint, ReportCallback):
         self.best_step: int | None = None
         self._kept: list[str] = []
         self._scoring: dict[str, Any] = {}
+        self._new_contest = False  # the scoring has changed, and no validation has said so in the log yet
         self._loaded: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
         self._ranks = Ranks()
@@ -89,7 +90,7 @@ class RunFolder(Checkpoint, ReportCallback):
             "best_step": self.best_step,
             "kept": self._kept,
         }
-        state |= {"command": self.command, "scoring": self._scoring}
+        state |= {"command": self.command, "scoring": self._scoring, "new_contest": self._new_contest}
         return state | {f"{name}_lines": count for name, count in lines.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -117,6 +118,8 @@ class RunFolder(Checkpoint, ReportCallback):
             checkpoint, state = self.path / runs.LAST, self._saved
 
         self._scoring = pl_module.scoring()
+        scoring_changed = not scored_alike(state.get("scoring", {}), pl_module)
+        self._new_contest = scoring_changed or state.get("new_contest", False)
 
         def open_store() -> bool:
             has_best = checkpoint is not None and self.store.resume(Path(checkpoint), step, state)
@@ -127,7 +130,7 @@ class RunFolder(Checkpoint, ReportCallback):
                 write_text(self.store.folder / runs.CONFIG, self.command["config"])
             for note in self.notes:
                 log.info(note)
-            if has_best and not scored_alike(state["scoring"], pl_module):
+            if has_best and scoring_changed:
                 has_best, name = False, f"best_step_{state['best_step']}.ckpt"
                 link(self.store.folder / runs.BEST, self.store.folder / name)
                 log.info(f"val/score is now measured with other options. The best so far is kept as {name}.")
@@ -154,7 +157,8 @@ class RunFolder(Checkpoint, ReportCallback):
         score = None if report.validation is None else report.validation.metrics["score"]
         improved = score is not None and improves(score, self.best_score)
         if improved:
-            self.best_score = score
+            report.metrics |= {"new_contest": 1.0} if self._new_contest else {}
+            self.best_score, self._new_contest = score, False
 
         def write_logs() -> tuple[int, bool]:
             if self._store is not None:

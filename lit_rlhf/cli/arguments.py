@@ -18,6 +18,11 @@ def command_parser(name: str, description: str) -> argparse.ArgumentParser:
     return _Parser(prog=f"lit-rlhf {name}", description=description, allow_abbrev=False)
 
 
+def switch(default: bool | None) -> dict[str, Any]:
+    """For `add_argument`: a flag that means true alone, and also takes true or false, as those of `fit` do."""
+    return {"type": _truth, "nargs": "?", "const": True, "default": default, "metavar": "true|false"}
+
+
 def add_read_options(parser: argparse.ArgumentParser) -> None:
     """Each is also spelled as `fit` spells it, so that a command line can be pasted from one to the other."""
     group = parser.add_argument_group("reading the data")
@@ -27,15 +32,7 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
 
     add("columns", type=_yaml, metavar="MAP", help="where the parts of a record are, as in '{prompt: title}'")
     add("convert", metavar="FUNCTION", help="your function from a row to its records, as in my.py:convert")
-    add(
-        "skip_bad_rows",
-        type=_truth,
-        nargs="?",
-        const=True,
-        default=False,
-        metavar="true|false",
-        help="count broken rows and go on",
-    )
+    add("skip_bad_rows", **switch(False), help="count broken rows and go on")
     add("file_options", type=_yaml, metavar="MAP", help="settles an ambiguous file, as in '{header: false}'")
 
 

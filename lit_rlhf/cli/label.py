@@ -5,17 +5,18 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
-from lit_rlhf.cli.generate import add_sampling_options, responses
+from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct
-from lit_rlhf.cli.score import add_judge_options, load_judge
+from lit_rlhf.cli.responding import add_sampling_options, responses
 from lit_rlhf.data.reading import FORMAT_VERSION, read_examples
 from lit_rlhf.data.split import prompt_key
 from lit_rlhf.errors import UserError, require, require_range
@@ -52,20 +53,28 @@ def main(arguments: list[str]) -> None:
     reading = read_examples(options.input, read_options(options))
     print(reading.summary(), file=sys.stderr)
 
-    lock = options.output.with_name(f".{options.output.name}.lock")
+    with _locked(options.output):
+        _label(reading.records[: options.limit], options)
+
+
+@contextmanager
+def _locked(output: Path) -> Iterator[None]:
+    lock = FileLock(output.with_name(f".{output.name}.lock"))
+    with explaining_failure(output):
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"Another process is labelling into {output}.") from None
     try:
-        with explaining_failure(options.output), FileLock(lock, blocking=False):
-            _label(reading.records[: options.limit], options)
-            lock.unlink(missing_ok=True)
-    except UserError as error:
-        require(
-            not isinstance(error.__cause__, Timeout), f"Another process is labelling into {options.output}."
-        )
-        raise
+        yield
+        Path(lock.lock_file).unlink(missing_ok=True)
+    finally:
+        lock.release()
 
 
 def _label(examples: list[Example], options: argparse.Namespace) -> None:
-    done, waiting = _answered(options.output), {}
+    with explaining_failure(options.output):
+        done, waiting = _answered(options.output), {}
     for place, example in enumerate(examples):
         done[prompt_key(example.prompt)] -= 1
         if done[prompt_key(example.prompt)] < 0:
@@ -80,7 +89,7 @@ def _label(examples: list[Example], options: argparse.Namespace) -> None:
             if (choice := choose(example, texts)) is None:
                 break
             row = {"format_version": FORMAT_VERSION, "prompt": example.prompt, "responses": texts, **choice}
-            with options.output.open("ab") as file:
+            with explaining_failure(options.output), options.output.open("ab") as file:
                 file.write(json_line(row))
                 file.flush()
                 os.fsync(file.fileno())

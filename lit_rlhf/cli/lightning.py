@@ -4,6 +4,7 @@ import difflib
 import re
 import warnings
 from contextlib import suppress
+from inspect import signature
 from typing import Any, NoReturn
 
 import yaml
@@ -135,15 +136,10 @@ class TrainingCLI(LightningCLI):
             "trainer.enable_checkpointing false is refused, as a run is always kept. Raise save_every instead.",
         )
         saving = {
-            name: self.config[name]
-            for name in ("save_every", "save_minutes", "keep_every", "log_samples", "write_report")
+            name: self.config[name] for name in signature(RunFolder).parameters if name not in SET_BY_THE_PLAN
         }
         self.run_folder = RunFolder(self.plan.folder, name=self.plan.name, **saving)
-        given = (
-            options.callbacks
-            if isinstance(options.callbacks, list)
-            else [options.callbacks] * bool(options.callbacks)
-        )
+        given = as_list(options.callbacks)
         own_bar = any(isinstance(callback, ProgressBar) for callback in given)
         console = [] if own_bar else [Console(bar=options.enable_progress_bar is not False)]
         return super().instantiate_trainer(

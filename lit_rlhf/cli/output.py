@@ -14,6 +14,10 @@ from lit_rlhf.terminal import printable
 def require_distinct(source: str | None, output: Path | None) -> None:
     if output is not None:
         require(not output.is_dir(), f"--output {output} is a folder. Name a .jsonl file.")
+        require(
+            output.is_file() or not output.exists(),
+            f"--output {output} is a device or a pipe, not a file. Name a .jsonl file.",
+        )
         same = source is not None and Path(source).exists() and output.exists() and output.samefile(source)
         require(not same, f"--output {output} is the input, which would be lost. Name another file.")
         require(
@@ -31,7 +35,7 @@ def write_rows(rows: Iterable[dict[str, Any]], output: Path | None) -> None:
             print(printable(line) if sys.stdout.isatty() else line, end="")
         return
     count = 0
-    with replacing(output) as file:
+    with replacing(output.resolve() if output.is_symlink() else output) as file:
         for count, row in enumerate(rows, 1):  # noqa: B007 (it is reported below)
             file.write(json_line(row))
     print(printable(f"Wrote {count:,} rows to {output}."), file=sys.stderr)

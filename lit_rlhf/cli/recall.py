@@ -40,10 +40,19 @@ def _nested(options: Options) -> Options:
     return config
 
 
+def _by_name(configs: list[Config]) -> dict[str, Config]:
+    """File names outlast a move to another machine, which paths do not. A repeated one is numbered."""
+    named: dict[str, Config] = {}
+    for place, config in enumerate(configs):
+        earlier = sum(each.path.name == config.path.name for each in configs[:place])
+        named[f"{config.path.name} ({earlier + 1})" if earlier else config.path.name] = config
+    return named
+
+
 def remembered(configs: list[Config], stored: Options) -> str:
     """What each config said when the run last saw it, so that the next resume can tell an edit."""
     earlier = yaml.safe_load(stored.get("given", "{}"))
-    return yaml.safe_dump(earlier | {config.path.name: flat(config.content) for config in configs})
+    return yaml.safe_dump(earlier | {name: flat(each.content) for name, each in _by_name(configs).items()})
 
 
 def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None) -> list[Options]:
@@ -51,8 +60,8 @@ def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None
     own, earlier = flat(yaml.safe_load(stored["config"])), yaml.safe_load(stored["given"])
     given: Options = {}
     edited: Options = {}
-    for config in configs:
-        before = {} if config.run else earlier.get(config.path.name, {})
+    for name, config in _by_name(configs).items():
+        before = {} if config.run else earlier.get(name, {})
         for key, value in flat(config.content).items():
             given[key] = value
             edited.pop(key, None)

@@ -9,7 +9,7 @@ from lit_rlhf.cli.help import help_text
 from lit_rlhf.cli.options import MODULES
 from lit_rlhf.cli.plan import Plan, make_plan
 from lit_rlhf.cli.quiet import quieten
-from lit_rlhf.errors import UserError
+from lit_rlhf.errors import UserError, require
 
 _LAUNCHER = "LIT_RLHF_LAUNCHER"
 
@@ -24,6 +24,11 @@ def main(arguments: list[str]) -> None:
     plan.flags = [(name, None if name == "help" else value) for name, value in plan.flags]
     if plan.command == "fit" and plan.checkpoint is None and plan.folder is not None:
         runs.require_free(plan.folder)
+    require(
+        plan.command != "test" or plan.checkpoint or plan.folder is None or not runs.holds_run(plan.folder),
+        f"{plan.folder} holds a run, but this would test the starting model and replace that run's results. "
+        "Add --ckpt_path best, or choose another --run_dir.",
+    )
 
     from lit_rlhf.callbacks.signals import Interrupted
     from lit_rlhf.cli.lightning import TrainingCLI

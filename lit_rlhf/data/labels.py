@@ -3,7 +3,7 @@
 from typing import Any
 
 from lit_rlhf.data.module import SplitDataModule
-from lit_rlhf.data.reading import Reading, read_labels
+from lit_rlhf.data.reading import Reading, ReadOptions, read_labels
 from lit_rlhf.errors import require
 from lit_rlhf.records import Label
 
@@ -11,8 +11,8 @@ from lit_rlhf.records import Label
 class LabelDataModule(SplitDataModule):
     """Choices, rankings, ratings or comparisons. The kind follows from the data."""
 
-    def _read(self, source: Any) -> Reading[Label]:
-        return read_labels(source, self.read_options)
+    def _read(self, source: Any, options: ReadOptions) -> Reading[Label]:
+        return read_labels(source, options)
 
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)

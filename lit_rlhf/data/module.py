@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,10 @@ _SPLIT = "the split (data.val_size, data.test_size)"
 class SplitDataModule(LightningDataModule, ABC):
     def __init__(
         self,
-        path: str | Path | list[Any],
+        path: list[Any] | str | Path,
         *,
-        val_path: str | Path | list[Any] | None = None,
-        test_path: str | Path | list[Any] | None = None,
+        val_path: list[Any] | str | Path | None = None,
+        test_path: list[Any] | str | Path | None = None,
         batch_size: int = 32,
         val_size: int | float = 128,
         test_size: int | float = 0,
@@ -64,9 +65,10 @@ class SplitDataModule(LightningDataModule, ABC):
         self.splits: dict[str, list[Any]] = {}
         self.summaries: list[str] = []
         self._fingerprints: dict[str, str] = {}
+        self._trainable_rows = 0  # before num_train, which would hide a change of the split
 
     @abstractmethod
-    def _read(self, source: Any) -> Reading[Any]: ...
+    def _read(self, source: Any, options: ReadOptions) -> Reading[Any]: ...
 
     def setup(self, stage: str | None = None) -> None:
         if not self.splits:
@@ -74,12 +76,22 @@ class SplitDataModule(LightningDataModule, ABC):
             (ranks_of(self.trainer) if self.trainer else Ranks()).gather(self._read_splits)
 
     def _read_splits(self) -> None:
-        readings = {split: self._read(source) for split, source in self.sources.items() if source is not None}
+        readings = {
+            split: self._read(source, replace(self.read_options, part=split))
+            for split, source in self.sources.items()
+            if source is not None
+        }
         require("train" in readings, "There is no data. Set data.path.")
         self.summaries = [reading.summary() for reading in readings.values()]
         self._fingerprints = {split: reading.fingerprint for split, reading in readings.items()}
+        self.summaries += [
+            f"Warning: data.{split}_path holds the same rows as data.path."
+            for split in ("val", "test")
+            if self._fingerprints.get(split) == self._fingerprints["train"]
+        ]
         sizes = (0 if "val" in readings else self.val_size, 0 if "test" in readings else self.test_size)
         train, val, test = split_by_prompt(readings.pop("train").records, *sizes, self.split_seed)
+        self._trainable_rows = len(train)
         if self.num_train is not None:
             train = [
                 train[index] for index in sorted(permutation(len(train), self.split_seed)[: self.num_train])
@@ -95,7 +107,7 @@ class SplitDataModule(LightningDataModule, ABC):
             "data.num_train": self.num_train,
             "data.split_seed": self.split_seed,
             "data.shuffle": self.shuffle,
-            _SPLIT: [len(self.splits["train"]), len(self.splits["val"])],
+            _SPLIT: [self._trainable_rows, len(self.splits["val"])],
         }
 
     def require_unseen(self, trained_on: dict[str, Any], split: str) -> None:

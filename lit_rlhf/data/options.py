@@ -22,19 +22,28 @@ class FileOptions:
     decimal: str | None = None
     field: str | None = None  # the key of a JSON document that holds the rows
     split: str | None = None
+    val_split: str | None = None
+    test_split: str | None = None
     subset: str | None = None
     revision: str | None = None
     tokenizer: str | None = None  # decodes rows that hold token ids
+    part: str = "train"  # set by the reader, not by the user
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any] | None) -> "FileOptions":
-        settings = checked_mapping("--data.file_options", given, [option.name for option in fields(cls)])
+    def parse(cls, given: Mapping[str, Any] | None, part: str = "train") -> "FileOptions":
+        keys = [option.name for option in fields(cls) if option.name != "part"]
+        settings = checked_mapping("--data.file_options", given, keys)
         for name, value in settings.items():
             kind, wanted = (bool, "true or false") if name == "header" else (str, "text")
             require(isinstance(value, kind), f"--data.file_options: {name} must be {wanted}, not {value!r}.")
         if settings.get("delimiter") in ("tab", "\\t"):
             settings["delimiter"] = "\t"
-        return cls(**settings)
+        return cls(**settings, part=part)
+
+    @property
+    def split_key(self) -> str:
+        """The option that names the dataset's split for these rows."""
+        return "split" if self.part == "train" else f"{self.part}_split"
 
     def __post_init__(self) -> None:
         if self.format is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_rlhf.cells import cell, column_key
 from lit_rlhf.data.module import SplitDataModule
-from lit_rlhf.data.reading import Reading, read_examples
+from lit_rlhf.data.reading import Reading, ReadOptions, read_examples
 from lit_rlhf.data.rows import listed
 from lit_rlhf.errors import require, require_range
 from lit_rlhf.records import Example
@@ -34,9 +34,9 @@ class PromptDataModule(SplitDataModule):
         self.references = references
         self._spellings: list[str] = []
 
-    def _read(self, source: Any) -> Reading[Example]:
+    def _read(self, source: Any, options: ReadOptions) -> Reading[Example]:
         need_response = getattr(self.trainer and self.trainer.lightning_module, "needs_responses", False)
-        reading = read_examples(source, self.read_options, need_response=need_response)
+        reading = read_examples(source, options, need_response=need_response)
         self._spellings += reading.spellings
         if self.first_words is not None:
             reading.records[:] = [self._opening(example) for example in reading.records]

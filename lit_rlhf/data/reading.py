@@ -41,6 +41,7 @@ class ReadOptions:
     convert: str | Callable[..., Any] | None = None
     skip_bad_rows: bool = False
     file_options: dict[str, Any] | None = None
+    part: str = "train"  # what the rows are for, which picks the split of a dataset
 
     def __post_init__(self) -> None:
         Columns.parse(self.columns)
@@ -71,7 +72,10 @@ def read_labels(source: Source, options: ReadOptions = _DEFAULTS) -> Reading[Lab
 
 def read(source: Source, options: ReadOptions, wanted: Wanted, *, keep_rows: bool = False) -> Reading[Any]:
     """With `wanted="any"`, the records are labels if the source holds labels, and otherwise examples."""
-    columns, file_options = Columns.parse(options.columns), FileOptions.parse(options.file_options)
+    columns, file_options = (
+        Columns.parse(options.columns),
+        FileOptions.parse(options.file_options, options.part),
+    )
     convert = None if options.convert is None else load_converter(options.convert)
     with collector_paused():
         table = open_table(source, file_options, expected_columns(columns))

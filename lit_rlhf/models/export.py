@@ -141,7 +141,9 @@ def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
         summary, (settings, notes) = _REWARD_MODEL, _fold_scale(scale, weights[head], bias, NOTES)
     write_adapter(adapter, {KEY: settings, "id2label": labels}, folder)
     pretrained.tokenizer.save_pretrained(folder)
-    summary += f" It is a LoRA adapter for {adapter.base.location}."
+    # A hub shows this card to everyone, so it names no local folder.
+    base = adapter.base.location if adapter.base.on_hub else "the local model that adapter_config.json names"
+    summary += f" It is a LoRA adapter for {base}."
     if adapter.quantize:
         summary += (
             f" That model was held in {adapter.quantize} (bitsandbytes; NF4 for 4 bits) during training."

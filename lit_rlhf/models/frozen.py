@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from lit_rlhf.errors import require
 from lit_rlhf.models.packing import padded_inputs
 from lit_rlhf.models.passes import TOKENS_PER_PASS, in_passes
-from lit_rlhf.models.text import context_length, cut_text, text_ids
+from lit_rlhf.models.text import cut_text, reading_limit, text_ids
 
-_DEFAULT_LENGTH = 512
 _LOGITS_PER_PASS = 2**25  # 128 MB
 
 
@@ -24,8 +23,7 @@ class FrozenTextModel(nn.Module):
 
     def limit(self, max_length: int | None) -> int:
         """The tokens to read of one text: `max_length`, as far as the model allows."""
-        most = context_length(self.model.config, self.tokenizer)
-        limit = min(filter(None, (max_length, most)), default=_DEFAULT_LENGTH)
+        limit = reading_limit(self.model.config, self.tokenizer, max_length)
         require(
             limit > max(len(text_ids(self.tokenizer, "")), 1),
             f"max_length {limit} leaves no room beside the special tokens.",

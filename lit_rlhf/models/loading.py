@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from lit_rlhf.checkpoint import KEY, read_checkpoint, require_known_format
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.checkpoint import KEY, read_checkpoint
+from lit_rlhf.errors import UserError, require, require_known_format
 from lit_rlhf.models.adapting import attach, merge, new_config, supplied
 from lit_rlhf.models.kernels import use_fast_kernels
 from lit_rlhf.models.lora import Adapter, read_adapter
@@ -135,11 +135,12 @@ class Pretrained:
         return model, set(info["missing_keys"]) | {mismatch[0] for mismatch in info["mismatched_keys"]}
 
 
-def open_pretrained(source: Source, part: str = "model") -> Pretrained:
+def open_pretrained(source: Source) -> Pretrained:
     if source.is_checkpoint:
         checkpoint = read_checkpoint(source.location)
         return replace(
-            open_stored(checkpoint, source.location, part, source.trust_remote_code), source=source
+            open_stored(checkpoint, source.location, trust_remote_code=source.trust_remote_code),
+            source=source,
         )
     with explaining_load(source.location):
         if source.file(ADAPTER_CONFIG):

@@ -17,11 +17,18 @@ from lit_rlhf.models.packing import Packer, agree, pad_right, padded_inputs
 from lit_rlhf.models.passes import in_passes
 from lit_rlhf.models.quiet import quiet_transformers
 from lit_rlhf.models.shortcuts import last_mlp_only_at
-from lit_rlhf.models.text import chat_ids, context_length, cut_text, join, shorten, text_ids, transcript
+from lit_rlhf.models.text import (
+    chat_ids,
+    cut_text,
+    join,
+    reading_limit,
+    shorten,
+    text_ids,
+    transcript,
+)
 from lit_rlhf.records import Prompt
 
 Reads = Literal["response", "joined", "pair", "chat"]
-_DEFAULT_LENGTH = 512
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,7 @@ class Scorer(nn.Module):
 
     @property
     def max_length(self) -> int:
-        limit = context_length(self.model.config, self.tokenizer)
-        return min(filter(None, (self.settings.max_length, limit)), default=_DEFAULT_LENGTH)
+        return reading_limit(self.model.config, self.tokenizer, self.settings.max_length)
 
     def reading(self, reads: Reads | None, max_length: int | None) -> "Scorer":
         """The same weights, reading text in another way. None keeps a setting as it is."""

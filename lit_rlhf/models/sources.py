@@ -1,7 +1,6 @@
 """What a model's name stands for: a hub model, a Hugging Face or peft folder, or a checkpoint."""
 
 import hashlib
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,10 @@ from transformers.utils import cached_file
 from lit_rlhf import runs
 from lit_rlhf.checkpoint import KEY, read_checkpoint
 from lit_rlhf.errors import UserError, first_line, require
+from lit_rlhf.hub import is_hub_name
 
 ADAPTER_CONFIG = "adapter_config.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ class Sources:
 def _hub_commit(name: str, revision: str | None) -> str:
     unknown = f"There is no model {name!r}: no such file or folder"
     looks_local = name.endswith(".ckpt") or ("/" in name and name.split("/")[0] == runs.ROOT.name)
-    require(_HUB_NAME.fullmatch(name) and not looks_local, f"{unknown}. Check the path.")
+    require(is_hub_name(name) and not looks_local, f"{unknown}. Check the path.")
     try:
         whole = cached_file(
             name, "config.json", revision=revision, _raise_exceptions_for_missing_entries=False

@@ -85,3 +85,8 @@ def context_length(config: Any, tokenizer: Any) -> int | None:
         return None
     # RoBERTa's kin spend two positions on padding, which only the tokenizer's limit shows.
     return positions - 2 if tokenizer.model_max_length == positions - 2 else positions
+
+
+def reading_limit(config: Any, tokenizer: Any, max_length: int | None) -> int:
+    """The tokens to read of one text: `max_length`, as far as the model allows, or 512 if neither sets a limit."""
+    return min(filter(None, (max_length, context_length(config, tokenizer))), default=512)

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from lit_rlhf import internals
 from lit_rlhf.allocator import keep_freed_memory
+from lit_rlhf.checkpoint_io import SafeCheckpointIO
 from lit_rlhf.distributed import MicroBatch, Ranks, ranks_of
 from lit_rlhf.errors import require, require_choice, require_range
 from lit_rlhf.models.adapting import require_continuable
@@ -34,7 +35,7 @@ from lit_rlhf.modules.optimization import (
 )
 from lit_rlhf.modules.preflight import check_trainer
 from lit_rlhf.modules.resuming import require_same_weights
-from lit_rlhf.strategy import FSDP2Strategy, SafeCheckpointIO
+from lit_rlhf.strategy import FSDP2Strategy
 
 T = TypeVar("T")
 Opener = Callable[[str], Pretrained]

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from lit_rlhf.errors import require
 from lit_rlhf.modules.acting import ActorModule
 from lit_rlhf.records import Example
 from lit_rlhf.types import Batch, Evaluation, Rollout, Sample
@@ -35,6 +36,15 @@ class SupervisedPolicy(ActorModule):
     def loss_terms(self, rollout: Rollout, tokens: int, rows: list[int]) -> dict[str, Tensor]:
         """These rows' share of the mean of −log π over the batch's response tokens."""
         return {"loss": -self.actor(rollout.select(rows)).logprobs.sum() / tokens}
+
+    def _prepare(self) -> None:
+        unwanted = sum(example.columns.get("label") is False for example in self.data.splits["train"])
+        require(
+            not unwanted,
+            f"{unwanted:,} training rows have `label: false`, and a warm start would imitate their responses too. "
+            "Drop those rows, or the column if it means something else, in the file or with --data.convert.",
+        )
+        super()._prepare()
 
     def _evaluate(self, records: Sequence[Example], split: str) -> Evaluation:
         """A sample's reward is the mean log-probability of the row's own response. A test answers every row."""

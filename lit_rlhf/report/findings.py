@@ -87,10 +87,10 @@ def _runaway_kl(run: Run) -> str | None:
 
 
 def _past_its_best(run: Run) -> str | None:
-    if "val/score" not in run.metrics or len(run.metrics["val/score"].steps) < 2:
+    if run.contest is None or len(run.contest.steps) < 2:
         return None
-    steps, scores = run.metrics["val/score"]
-    if run.best_step == steps[0]:
+    steps, scores = run.contest
+    if run.best_step == run.metrics["val/score"].steps[0]:
         return "No validation beat the first, so the best model is the one that the run started from."
     if steps[-1] not in run.reverts and scores.max() - scores[-1] > (scores.max() - scores[0]) / 2:
         return (

@@ -12,7 +12,7 @@ import numpy as np
 import yaml
 
 from lit_rlhf import runs
-from lit_rlhf.errors import UserError, require, require_known_format
+from lit_rlhf.errors import UserError, require
 from lit_rlhf.models.text import transcript
 
 
@@ -60,8 +60,17 @@ class Run:
         return int(self.metrics["step"].steps[-1])
 
     @property
+    def contest(self) -> Series | None:
+        """The validation scores that can be compared: those since a resume last changed how they are measured."""
+        scores, restarts = self.metrics.get("val/score"), self.metrics.get("new_contest")
+        if scores is None or restarts is None:
+            return scores
+        since = scores.steps >= restarts.steps[-1]
+        return Series(scores.steps[since], scores.values[since])
+
+    @property
     def best_step(self) -> int | None:
-        scores = self.metrics.get("val/score")
+        scores = self.contest
         return None if scores is None else int(scores.steps[scores.values.argmax()])
 
     @property
@@ -127,8 +136,7 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def _read_run(folder: Path, name: str) -> Run:
-    for manifest in _rows(folder / runs.MANIFEST):
-        require_known_format(manifest.get("format_version"), runs.FORMAT_VERSION, folder)
+    runs.require_readable(folder)
     rows = list(_rows(folder / runs.METRICS, "step"))
     require(rows, f"{folder} has logged nothing yet.")
     samples = list(_rows(folder / runs.SAMPLES, "step", "prompt", "response", "reward"))

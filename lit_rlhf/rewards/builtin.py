@@ -23,6 +23,11 @@ class BuiltIn(ABC):
 
     def __init_subclass__(cls, key: str | None = None) -> None:
         if key is not None:
+            owner = BUILT_INS.get(key, cls).__module__
+            require(
+                owner == cls.__module__ or not owner.startswith(f"{__package__}."),
+                f"The key {key!r} of the reward {cls.__name__} is that of a shipped reward. Choose another.",
+            )
             cls.key = key
             BUILT_INS[key] = cls
         elif not hasattr(cls, "key") or cls.key.startswith("_"):

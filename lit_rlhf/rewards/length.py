@@ -35,7 +35,8 @@ class Length(_NearTarget, key="length"):
     Args:
         target: The best length.
         sigma: The distance from the target that scores 0.61. Default: 0.4 × target.
-        unit: `words`, which white space separates, or `tokens`, which count punctuation as `test` does.
+        unit: `words`, which white space separates, or `tokens`: words and punctuation marks, as `test`
+            counts them. Neither is the model's tokens.
     """
 
     def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float]:

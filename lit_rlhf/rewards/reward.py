@@ -45,7 +45,7 @@ class Reward:
 
     def __post_init__(self) -> None:
         if isinstance(self.function, str | Path | dict):
-            self.function = from_spec(self.function).function
+            self.function = _function_of(self.function)
         function = getattr(self.function, "func", self.function)  # see through functools.partial
         require(callable(function), f"A reward must be callable, but {function!r} is not.")
         require(
@@ -110,7 +110,8 @@ def _import_path(target: Any) -> str:
         raise TypeError(f"{target!r} cannot be imported.")
     # A module that was named by its file has a name that no other process knows.
     file = Path(getattr(module, "__file__", None) or "")
-    return f"{file if module.__name__.startswith(f'{file.stem}_') else module.__name__}:{name}"
+    by_file = file.stem and module.__name__.startswith(f"{file.stem}_")
+    return f"{file if by_file else module.__name__}:{name}"
 
 
 def _plain(value: Any) -> Any:
@@ -167,8 +168,17 @@ def from_spec(spec: Any) -> Reward:
         )
         return from_spec({"reward": options.pop("function"), **options, **own})
     if isinstance(target, dict):
-        target = from_spec(target).function
+        target = _function_of(target)
     return Reward(_configured(target, options), **own)
+
+
+def _function_of(spec: Any) -> Any:
+    """Of a reward that stands inside another, where its own weight or name would be lost."""
+    misplaced = [name for name in _OWN_OPTIONS if isinstance(spec, dict) and name in spec]
+    require(
+        not misplaced, f"A reward's {' and '.join(misplaced)} must stand beside its function, not inside it."
+    )
+    return from_spec(spec).function
 
 
 def _is_import_path(name: str) -> bool:

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import torch
 import transformers
 
 from lit_rlhf import PPOPolicy, UserError
-from lit_rlhf.data.reading import read_labels
+from lit_rlhf.data.reading import read_examples, read_labels
 from tests import tiny
 from tests.harness import read_rows, run_cli, write_rows
 
@@ -175,3 +176,31 @@ def test_label_leaves_a_foreign_file_alone(model):
 def test_an_untrained_encoder_cannot_generate(model):
     with pytest.raises(UserError, match="not been trained to select words"):
         run_cli("generate", "--model", model("bert"), "--prompt", "the film")
+
+
+QUESTION, REPLY = {"role": "user", "content": "the film"}, {"role": "assistant", "content": "GOLD"}
+
+
+@pytest.mark.parametrize(
+    "row, prompt",
+    [
+        ({"messages": [QUESTION, REPLY]}, [QUESTION]),
+        ({"history": "the film", "human_ref_A": "GOLD", "human_ref_B": "bad", "labels": 1}, "the film"),
+        ({"chosen": [QUESTION, REPLY], "rejected": [QUESTION, REPLY | {"content": "bad"}]}, [QUESTION]),
+    ],
+)
+def test_what_generate_writes_reads_back_as_its_own_prompt_and_response(row, prompt, model):
+    run_cli("generate", "--model", model(), "--input", write_rows("in.jsonl", [row]), "--output", "out.jsonl")
+    (written,), (read,) = read_rows("out.jsonl"), read_examples("out.jsonl", need_response=True).records
+    assert (read.prompt, read.response) == (prompt, written["response"])
+    assert row.items() <= written.items()
+
+
+def test_an_output_is_written_through_a_link_and_never_over_a_pipe(model):
+    Path("link.jsonl").symlink_to("target.jsonl")
+    run_cli("generate", "--model", model(), "--prompt", "the", "--chat", "false", "--output", "link.jsonl")
+    assert Path("link.jsonl").is_symlink() and read_rows("target.jsonl")[0]["prompt"] == "the"
+    os.mkfifo("pipe")
+    with pytest.raises(UserError, match="a device or a pipe"):
+        run_cli("generate", "--model", model(), "--prompt", "the", "--output", "pipe")
+    assert Path("pipe").is_fifo()

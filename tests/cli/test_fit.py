@@ -13,6 +13,7 @@ import yaml
 from lit_rlhf import PPOPolicy, UserError
 from lit_rlhf.cli.lightning import TrainingCLI
 from lit_rlhf.cli.plan import make_plan
+from lit_rlhf.report.reading import read_runs
 from tests import tiny
 from tests.harness import Job, assert_same_run, cli_job, cli_main, load, read_rows, run_cli, write_rows
 
@@ -179,7 +180,7 @@ def test_markup_and_escape_codes_in_a_prompt_stay_text(toy, capsys):
 )
 def test_a_mistake_exits_2_with_a_few_lines_that_name_it(flags, message, toy, capsys, monkeypatch):
     Path("empty.jsonl").touch()
-    Path("mine").mkdir()
+    Path("overlay").mkdir()
     Path("mine/test.jsonl").touch()
     Path("broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}\n')
     Path("typo.yaml").write_text("model:\n  learning_rate: 1\n")
@@ -330,6 +331,7 @@ def test_another_objective_starts_the_contest_for_best_afresh(toy):
     run_cli("fit", "--config", toy, "--ckpt_path", "last", *flags, "--trainer.max_steps", 5)
     scores = [row["val/score"] for row in read_rows(RUN / "metrics.jsonl") if "val/score" in row]
     assert scores[-1] < max(scores) and load(RUN / "best.ckpt")["global_step"] == 5
+    assert read_runs([RUN])[0].best_step == 5
     assert load(RUN / f"best_step_{old}.ckpt")["global_step"] == old
 
 
@@ -354,7 +356,34 @@ def test_only_the_limit_that_was_reached_is_forgotten(toy, capsys):
     assert "already reached its limit" in capsys.readouterr().out
 
 
-def test_a_run_is_not_tested_on_rows_that_it_has_seen(toy):
-    run_cli("fit", "--config", toy, "--trainer.max_steps", 1)
+@pytest.mark.parametrize("flags", [[], ["--data.num_train", 8]])
+def test_a_run_is_not_tested_on_rows_that_it_has_seen(flags, toy):
+    run_cli("fit", "--config", toy, *flags, "--trainer.max_steps", 1)
     with pytest.raises(UserError, match="has seen these test rows"):
-        run_cli("test", "--ckpt_path", RUN, "--data.test_size", 2)
+        run_cli("test", "--ckpt_path", RUN, "--data.test_size", 0.1)
+
+
+def test_the_starting_models_test_does_not_replace_a_runs(toy):
+    run_cli("fit", "--config", toy, "--trainer.max_steps", 1, "--data.test_size", 2)
+    with pytest.raises(UserError, match="Add --ckpt_path best"):
+        run_cli("test", "--config", toy, "--run_dir", RUN, "--data.test_size", 2)
+
+
+def test_two_configs_of_one_name_do_not_undo_a_typed_flag(toy):
+    Path("overlay").mkdir()
+    Path("overlay/toy.yaml").write_text("model: {vf_coef: 0.5}")
+    both = ["--config", toy, "--config", "overlay/toy.yaml"]
+    run_cli("fit", *both, "--model.lr", 0.003, "--trainer.max_steps", 1)
+    run_cli("fit", *both, "--ckpt_path", "last", "--trainer.max_steps", 2)
+    assert [row["train/lr"] for row in read_rows(RUN / "metrics.jsonl")[1:]] == [0.003, 0.003]
+
+
+def test_rows_in_a_config_are_kept_as_rows_and_a_list_of_files_is_refused(toy):
+    run_cli("fit", "--config", toy, "--data.path", "[the film, a plot, the cast]", "--trainer.max_steps", 1)
+    assert yaml.safe_load((RUN / "config.yaml").read_text())["data"]["path"] == [
+        "the film",
+        "a plot",
+        "the cast",
+    ]
+    with pytest.raises(UserError, match="a list of file names"):
+        run_cli("fit", "--config", toy, "--data.path+", "more.jsonl")

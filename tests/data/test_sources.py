@@ -5,6 +5,7 @@ import sys
 import fsspec
 import pytest
 
+from lit_rlhf import PromptDataModule
 from lit_rlhf.data.reading import ReadOptions, read_examples, read_labels
 from lit_rlhf.errors import UserError
 from lit_rlhf.records import Example, Label
@@ -68,6 +69,27 @@ def test_a_saved_dataset_and_one_in_memory(datasets, tmp_path):
         read_labels(tmp_path / "set")
     options = ReadOptions(file_options={"split": "one"})
     assert read_labels(tmp_path / "set", options).records == [Label("p", ("a", "b"), best=0)]
+
+
+def test_each_path_takes_its_own_split_of_a_dataset(datasets):
+    names = ("train", "validation", "test", "extra")
+    whole = datasets.DatasetDict({name: datasets.Dataset.from_dict({"prompt": [name]}) for name in names})
+
+    def read(**file_options):
+        data = PromptDataModule(whole, val_path=whole, test_path=whole, file_options=file_options)
+        data.setup()
+        return [rows[0].prompt for rows in data.splits.values()], data.summaries[3:]
+
+    assert read() == (["train", "validation", "test"], [])
+    assert read(test_split="extra") == (["train", "validation", "extra"], [])
+    assert read(val_split="train")[1] == ["Warning: data.val_path holds the same rows as data.path."]
+
+
+def test_commas_in_a_comma_separated_cell_stay_unless_they_are_called_decimal(saved):
+    file = saved("sums.csv", 'prompt,answer\nName two primes,"2,3"\nTen cubed,"1,000"\n')
+    assert [each.columns["answer"] for each in read_examples(file).records] == ["2,3", "1,000"]
+    told = read_examples(file, ReadOptions(file_options={"decimal": ","}))
+    assert [each.columns["answer"] for each in told.records] == ["2.3", "1.000"]
 
 
 def test_an_ordinary_folder_lists_its_files(saved):

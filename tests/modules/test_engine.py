@@ -174,3 +174,9 @@ def test_a_loaded_checkpoint_keeps_the_reference_that_its_run_resolved(model):
     held_out = PromptDataModule(tiny.demonstrations(8), val_path=tiny.demonstrations(8))
     (metrics,) = make_trainer().validate(loaded, held_out, verbose=False)
     assert metrics["val/kl"] == pytest.approx(0, abs=1e-4)
+
+
+def test_a_warm_start_does_not_imitate_responses_labelled_bad(model):
+    rows = [{"prompt": "the", "completion": word, "label": word == " good"} for word in (" good", " bad")]
+    with pytest.raises(UserError, match="1 training rows have `label: false`"):
+        fit(SupervisedPolicy(model()), PromptDataModule(rows, val_size=0), max_steps=1)

@@ -4,6 +4,7 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -137,3 +138,21 @@ def test_a_wrong_option_is_named_before_anything_loads(spec, message):
 def test_a_loaded_model_is_not_a_reward():
     with pytest.raises(UserError, match="name the folder"):
         RewardPanel(tiny.make_model("gpt2"))
+
+
+def test_a_function_from_a_notebook_is_found_again(monkeypatch):
+    notebook = ModuleType("__main__")  # it has no file
+    exec("def polite(completions): ...", vars(notebook))
+    monkeypatch.setitem(sys.modules, "__main__", notebook)
+    assert stored(notebook.polite).function is notebook.polite
+
+
+def test_a_weight_inside_the_function_is_refused_not_lost():
+    with pytest.raises(UserError, match="weight must stand beside"):
+        Reward({"reward": "length", "target": 5, "weight": 0.2})
+
+
+def test_a_shipped_rewards_key_cannot_be_taken():
+    with pytest.raises(UserError, match="that of a shipped reward"):
+
+        class Mine(rewards.BuiltIn, key="length"): ...

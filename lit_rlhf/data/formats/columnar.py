@@ -10,6 +10,7 @@ from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Rows, Table
 from lit_rlhf.errors import UserError, first_line, require
 
 _BATCH_ROWS = 4096
+_USUAL_SPLITS = {"train": "train", "val": "validation", "test": "test"}
 
 
 def parquet_rows(data: bytes, table: Table) -> Rows:
@@ -30,11 +31,13 @@ def dataset_table(dataset: Any, name: str, options: FileOptions) -> Table:
     """The rows of a `datasets.Dataset`, or of one split of a `DatasetDict`."""
     table = Table(name, "Hugging Face dataset", unit="row")
     if isinstance(dataset, dict):
-        split = options.split or ("train" if len(dataset) != 1 else next(iter(dataset)))
+        split = getattr(options, options.split_key) or (
+            _USUAL_SPLITS[options.part] if len(dataset) != 1 else next(iter(dataset))
+        )
         require(
             split in dataset,
             f"{name} has no split {split!r}. Choose from {listed(dataset)}, "
-            "with --data.file_options '{split: NAME}'.",
+            f"with --data.file_options '{{{options.split_key}: NAME}}'.",
         )
         dataset = dataset[split]
         table.remarks.append(f"split {split}")
@@ -54,7 +57,9 @@ def saved_dataset(folder: str, options: FileOptions) -> Table:
 def hub_dataset(name: str, options: FileOptions) -> Table:
     datasets = _datasets(f"There is no file {name}, so it is taken for a Hugging Face dataset")
     try:
-        dataset = datasets.load_dataset(name, options.subset, split=options.split, revision=options.revision)
+        dataset = datasets.load_dataset(
+            name, options.subset, split=getattr(options, options.split_key), revision=options.revision
+        )
     except Exception as error:  # the hub, the network and each builder have errors of their own
         raise UserError(
             f"There is no file {name}, and it did not load as a Hugging Face dataset ({first_line(error)}). "

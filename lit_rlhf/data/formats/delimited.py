@@ -41,6 +41,8 @@ def delimited_rows(text: str, table: Table, options: FileOptions, expected: Expe
         sample = _sample(text, delimiter, padded)
     table.format = {",": "CSV", "\t": "TSV"}.get(delimiter, f"CSV with {delimiter!r}")
     table.decimal = options.decimal or _find_decimal_mark(sample, delimiter)
+    # Where commas also part the cells, "2,3" is more likely a list, and "1,000" a thousand.
+    table.rewrites_decimals = table.decimal == "," and (delimiter != "," or options.decimal is not None)
     table.cells_are_text = True
     records = _cells(text, delimiter, table, padded)
     header_at = find_header(sample, expected, options.header, table.name) if sample else None

@@ -16,13 +16,13 @@ from lit_rlhf.data.options import FORMATS, FileOptions
 from lit_rlhf.data.rows import BadRow, Expected, Rows, Table, listed
 from lit_rlhf.data.writing import record_as_row
 from lit_rlhf.errors import UserError, first_line, require
+from lit_rlhf.hub import is_hub_name
 
 Source = str | os.PathLike[str] | Iterable[Any]
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 _SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv", ".pq": "parquet"}
 _OTHER_FILE_SUFFIXES = {".gz", ".xlsx", ".xls", ".zip", ".arrow", ".bz2", ".xz", ".zst", ".yaml", ".md"}
-_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def open_table(source: Source, options: FileOptions, expected: Expected) -> Table:
@@ -58,8 +58,17 @@ def _in_memory(source: Any, options: FileOptions) -> Table:
         isinstance(source, Iterable) and not isinstance(source, Mapping | bytes | set),
         f"Data must be a path, a dataset, or a list of strings or dicts, not {type(source).__name__}.",
     )
+    require(
+        not (isinstance(source, list | tuple) and source and all(map(_names_a_data_file, source))),
+        "The data is a list of file names, which would be read as prompts. Join the files into one, and name that.",
+    )
     rows = ({"prompt": item} if type(item) is str else checked_row(record_as_row(item)) for item in source)
     return Table("the data", "Python list", enumerate(rows, 1), unit="item")
+
+
+def _names_a_data_file(item: Any) -> bool:
+    is_name = isinstance(item, str) and " " not in item and _suffix(item) in _SUFFIXES
+    return is_name or isinstance(item, os.PathLike)
 
 
 def _shipped_file(name: str) -> Path:
@@ -98,7 +107,7 @@ def _may_be_on_hub(name: str) -> bool:
     is_file_name = path.suffix.lower() in _SUFFIXES.keys() | _OTHER_FILE_SUFFIXES
     in_local_folder = "/" in name and path.parent.is_dir()
     is_mistyped_file = "/" not in name and "." in name
-    return bool(_HUB_NAME.fullmatch(name)) and not (is_file_name or in_local_folder or is_mistyped_file)
+    return is_hub_name(name) and not (is_file_name or in_local_folder or is_mistyped_file)
 
 
 def _similar_file(path: Path) -> str:

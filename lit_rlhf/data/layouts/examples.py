@@ -34,7 +34,7 @@ class Examples:
         """The prompt's column, if a row needs nothing more than to have it taken out."""
         file = self.file
         needs_more = (
-            self.need_response or file.response_paths or file.columns.keep or file.table.decimal == ","
+            self.need_response or file.response_paths or file.columns.keep or file.table.rewrites_decimals
         )
         column = file.prompt_paths[0] if len(file.prompt_paths) == 1 and not needs_more else None
         is_plain = column in self.prompt_columns and (column == "prompt" or not file.has("prompt"))
@@ -120,7 +120,7 @@ class Examples:
     def _as_cleanly_saved(self, name: str, cell: Any) -> Any:
         """A reward that calls float() on a column should not need to know where the file was saved."""
         has_comma = (
-            self.file.table.decimal == "," and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell)
+            self.file.table.rewrites_decimals and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell)
         )
         if has_comma and name != self.response_path:
             return cell.replace(",", ".")
