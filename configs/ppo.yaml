@@ -22,8 +22,9 @@ model:
   kl_coef: 0.025 # reward lost per nat of drift from the starting model; higher keeps the text closer
   lr: 1.0e-4
   schedule: linear # the rate falls to 0 at max_steps
+  gae_lambda: 1.0 # the critic starts untrained, so advantages rest on the rewards that followed
   epochs: 1 # passes over each rollout
-  minibatches: 2 # optimizer steps per pass
+  minibatches: 1 # optimizer steps per pass; with 2, the same reward cost more KL
   rollout_batch_size: 32 # responses generated at once on a device; raise it on a GPU
 
 data:

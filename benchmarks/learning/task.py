@@ -9,6 +9,7 @@ import yaml
 from benchmarks.jobs import ROOT
 
 RECIPE = ROOT / "configs" / "ppo.yaml"
+_PPO_OPTIONS = ("epochs", "minibatches", "gae_lambda")
 NAMES = {"ppo": "lit-rlhf PPO", "scst": "lit-rlhf SCST", "trl": "TRL RLOO"}
 
 
@@ -77,8 +78,6 @@ def method_settings(method: str, config: dict[str, Any]) -> dict[str, Any]:
     """Fields of a `Run`. PPO is as in the recipe, and the others draw as many responses a step."""
     settings: dict[str, Any] = {"method": method, "responses": config["data"]["batch_size"]}
     if method == "ppo":
-        passes = {
-            name: config["model"][name] for name in ("epochs", "minibatches") if name in config["model"]
-        }
-        settings |= {"samples": 1, "options": passes}
+        options = {name: value for name, value in config["model"].items() if name in _PPO_OPTIONS}
+        settings |= {"samples": 1, "options": options}
     return settings
