@@ -29,9 +29,6 @@ from benchmarks.jobs import ROOT, run_jobs
 from benchmarks.seeds import plus_minus
 from lit_rlhf.files import write_text
 
-# What the benchmark changes in the recipe, such as ("--trainer.max_steps", "1000").
-FIT_FLAGS: tuple[str, ...] = ()
-
 RECIPE = ROOT / "configs" / "compress.yaml"
 # Ghalandari et al. 2022, as Juseon-Do et al. 2024 quote it for these test sentences.
 PUBLISHED = ("SCRL, as published", "70.2", "53.0", "69.8", "0.71", "")
@@ -107,14 +104,14 @@ def main() -> None:
     parser = benchmark_parser("compression", __doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run for each")
     parser.add_argument("--held_out", type=int, metavar="N", help="score on N validation rows, for tuning")
-    options, extra = parser.parse_known_args()
+    options, flags = parser.parse_known_args()
     rows = read_rows(data_file(options.data, "google_compression_valid/google_valid.jsonl"))
     if options.held_out is not None and not 0 < options.held_out < len(rows):
         parser.error(f"--held_out must be between 1 and {len(rows) - 1}.")
     train, scored = split(rows, options.held_out or 0)
     scored = scored or read_rows(data_file(options.data, "google_compression_test/google.jsonl"))
 
-    flags, recipe = [*FIT_FLAGS, *extra], RECIPE.read_text(encoding="utf-8")
+    recipe = RECIPE.read_text(encoding="utf-8")
     name = "held_out" if options.held_out else "test"
     folder = folder_for(options.output, name, yaml.safe_load(recipe), flags, train, scored)
     config = write_text(folder / RECIPE.name, recipe)  # an edit must not reach the seeds that are waiting
