@@ -39,7 +39,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def peft():
     """peft itself, to check ours against. Left alone, it would import bitsandbytes, which then calls the hub."""
-    from lit_rlhf.models.quantization import import_bitsandbytes
+    from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
     import_bitsandbytes()
     import peft

@@ -2,10 +2,10 @@
 
 import importlib
 
-from lit_rlhf.models.quantization import import_bitsandbytes
+from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
 import_bitsandbytes()
-for name in ["peft", "tests.harness", "tests.tiny", "lit_rlhf.cli.lightning", "torch._dynamo"]:
+for name in ["peft", "tests.harness", "tests.tiny", "lit_rlhf.cli.training.lightning", "torch._dynamo"]:
     importlib.import_module(name)
 for name in ["ppo", "scst", "supervised", "reward_model"]:
     importlib.import_module(f"lit_rlhf.modules.{name}")

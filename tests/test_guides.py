@@ -7,8 +7,8 @@ from string import Template
 
 import pytest
 
-from lit_rlhf.cli.lightning import MODULES, TrainingCLI
-from lit_rlhf.cli.plan import make_plan
+from lit_rlhf.cli.training.lightning import MODULES, TrainingCLI
+from lit_rlhf.cli.training.plan import make_plan
 from tests import tiny
 from tests.harness import load, read_rows, run_cli
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from lit_rlhf.cli.lightning import TrainingCLI
-from lit_rlhf.cli.plan import make_plan
+from lit_rlhf.cli.training.lightning import TrainingCLI
+from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.rewards.panel import RewardPanel
 from tests.cases import write_case
 from tests.harness import free_port, load, read_rows

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 
-from lit_rlhf.models.quantization import import_bitsandbytes
+from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
 SPECIALS = ["<pad>", "<s>", "</s>", "<unk>"]
 WORDS = ["good", "bad", "the", "film", "was", "a", "very", "plot", "and", "is", "so", "."]

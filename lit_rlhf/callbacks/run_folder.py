@@ -19,7 +19,7 @@ from lit_rlhf.distributed import Ranks, ranks_of
 from lit_rlhf.errors import first_line, require, require_range
 from lit_rlhf.files import link, write_text
 from lit_rlhf.models.export import export
-from lit_rlhf.models.sources import Source
+from lit_rlhf.models.loading.sources import Source
 from lit_rlhf.types import Report
 
 log = logging.getLogger("lit_rlhf")

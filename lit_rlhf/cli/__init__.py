@@ -9,9 +9,9 @@ from lit_rlhf.terminal import printable
 
 # command: (its file, what it does)
 COMMANDS = {
-    "fit": ("train", "Train with a config: fit --config ppo"),
-    "validate": ("train", "Score a model or checkpoint on the validation rows"),
-    "test": ("train", "Score a model or checkpoint on the test rows"),
+    "fit": ("training.command", "Train with a config: fit --config ppo"),
+    "validate": ("training.command", "Score a model or checkpoint on the validation rows"),
+    "test": ("training.command", "Score a model or checkpoint on the test rows"),
     "generate": ("generate", "Write responses to prompts"),
     "score": ("score", "Score prompt and response rows with a reward model"),
     "label": ("label", "Sample responses and record the best of each set"),

@@ -26,7 +26,7 @@ def main(arguments: list[str]) -> None:
     quieten()
 
     from lit_rlhf.models.export import export
-    from lit_rlhf.models.sources import Sources
+    from lit_rlhf.models.loading.sources import Sources
 
     source = Sources(options.trust_remote_code).resolve(options.model)
     export(source, output.resolve(), critic=options.critic, merge=options.merge)

@@ -26,7 +26,7 @@ def load_judge(
     """A function from examples and their responses to the model's scores."""
     quieten()
 
-    from lit_rlhf.models.sources import Sources
+    from lit_rlhf.models.loading.sources import Sources
     from lit_rlhf.rewards import Classifier, LearnedReward
     from lit_rlhf.rewards.calling import TrainerState
     from lit_rlhf.rewards.panel import RewardPanel

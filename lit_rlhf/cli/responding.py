@@ -45,9 +45,9 @@ def responses(
     from lit_rlhf.models.actor import Sampling
     from lit_rlhf.models.families import actor_class, load_actor
     from lit_rlhf.models.generation import respond
-    from lit_rlhf.models.loading import open_pretrained
+    from lit_rlhf.models.loading.pretrained import open_pretrained
+    from lit_rlhf.models.loading.sources import Sources
     from lit_rlhf.models.selector import LABELS, SelectorActor
-    from lit_rlhf.models.sources import Sources
 
     keep_freed_memory()
     sampling, device = (

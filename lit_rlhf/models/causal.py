@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf.errors import require
 from lit_rlhf.models.actor import ActorSettings
-from lit_rlhf.models.cache import grow_in_place
-from lit_rlhf.models.compiled import StaticDecoder, StaticSteps
 from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
-from lit_rlhf.models.head import Reading, read
-from lit_rlhf.models.packing import Packer, additive_mask, padded_inputs, plain_layout
+from lit_rlhf.models.fast.cache import grow_in_place
+from lit_rlhf.models.fast.compiled import StaticDecoder, StaticSteps
+from lit_rlhf.models.fast.head import Reading, read
+from lit_rlhf.models.fast.packing import Packer, additive_mask, padded_inputs, plain_layout
 from lit_rlhf.models.text import context_length, text_ids
 from lit_rlhf.types import Context, Rollout
 

@@ -6,7 +6,7 @@ from transformers import AutoModelForSequenceClassification
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.families import build_actor, require_same_actions
-from lit_rlhf.models.loading import Pretrained
+from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.scorer import ScorerSettings
 
 

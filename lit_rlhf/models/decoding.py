@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from lit_rlhf.errors import require
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.adapting import adapter_of
-from lit_rlhf.models.head import Reading, is_fusable, read, score_actions
-from lit_rlhf.models.kernels import packed_weights
-from lit_rlhf.models.packing import agree
-from lit_rlhf.models.shortcuts import sparse_tied_lookups
+from lit_rlhf.models.fast.head import Reading, is_fusable, read, score_actions
+from lit_rlhf.models.fast.kernels import packed_weights
+from lit_rlhf.models.fast.packing import agree
+from lit_rlhf.models.fast.shortcuts import sparse_tied_lookups
+from lit_rlhf.models.loading.adapting import adapter_of
 from lit_rlhf.models.stopping import completes_stop_string, end_tokens
 from lit_rlhf.models.text import text_ids
 from lit_rlhf.types import Context, Rollout

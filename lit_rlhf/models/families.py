@@ -9,8 +9,8 @@ from transformers.models.auto import modeling_auto
 from lit_rlhf.errors import UserError, require
 from lit_rlhf.models.actor import Actor, ActorSettings
 from lit_rlhf.models.causal import CausalActor
-from lit_rlhf.models.loading import Pretrained
-from lit_rlhf.models.quiet import quiet_transformers
+from lit_rlhf.models.loading.pretrained import Pretrained
+from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.selector import LABELS, SelectorActor
 from lit_rlhf.models.seq2seq import Seq2SeqActor
 

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.errors import UserError, require_choice, require_range
-from lit_rlhf.models.loading import Pretrained
-from lit_rlhf.models.packing import Packer, agree, pad_right, padded_inputs
-from lit_rlhf.models.passes import in_passes
-from lit_rlhf.models.quiet import quiet_transformers
-from lit_rlhf.models.shortcuts import last_mlp_only_at
+from lit_rlhf.models.fast.packing import Packer, agree, pad_right, padded_inputs
+from lit_rlhf.models.fast.passes import in_passes
+from lit_rlhf.models.fast.shortcuts import last_mlp_only_at
+from lit_rlhf.models.loading.pretrained import Pretrained
+from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.text import (
     chat_ids,
     cut_text,

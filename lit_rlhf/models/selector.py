@@ -14,7 +14,7 @@ from lit_rlhf.errors import require
 from lit_rlhf.functional.logprobs import logprobs_from_logits
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.packing import padded_inputs
+from lit_rlhf.models.fast.packing import padded_inputs
 from lit_rlhf.models.text import context_length
 from lit_rlhf.records import Prompt
 from lit_rlhf.types import Context, Rollout

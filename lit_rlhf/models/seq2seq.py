@@ -11,10 +11,10 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rlhf.errors import UserError, require
 from lit_rlhf.models.actor import ActorSettings, distinct
-from lit_rlhf.models.cache import grow_in_place
 from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
-from lit_rlhf.models.head import Reading
-from lit_rlhf.models.packing import additive_mask, has_only_full_attention, padded_inputs
+from lit_rlhf.models.fast.cache import grow_in_place
+from lit_rlhf.models.fast.head import Reading
+from lit_rlhf.models.fast.packing import additive_mask, has_only_full_attention, padded_inputs
 from lit_rlhf.models.text import context_length
 from lit_rlhf.types import Context, Rollout
 

@@ -20,12 +20,12 @@ from lit_rlhf.allocator import keep_freed_memory
 from lit_rlhf.checkpoint_io import SafeCheckpointIO
 from lit_rlhf.distributed import MicroBatch, Ranks, ranks_of
 from lit_rlhf.errors import require, require_choice, require_range
-from lit_rlhf.models.adapting import require_continuable
-from lit_rlhf.models.loading import Pretrained, open_pretrained
-from lit_rlhf.models.lora import lora_options
-from lit_rlhf.models.quantization import Quantize, quantized_layers, require_quantize
+from lit_rlhf.models.loading.adapting import require_continuable
+from lit_rlhf.models.loading.lora import lora_options
+from lit_rlhf.models.loading.pretrained import Pretrained, open_pretrained
+from lit_rlhf.models.loading.quantization import Quantize, quantized_layers, require_quantize
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.sharding import checkpoint_blocks, shard
-from lit_rlhf.models.sources import Sources
 from lit_rlhf.modules.optimization import (
     Schedule,
     build_optimizer,

@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_rlhf.errors import require
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.families import load_actor
-from lit_rlhf.models.loading import open_pretrained
+from lit_rlhf.models.loading.pretrained import open_pretrained
 from lit_rlhf.seeding import derive_seed, permutation
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_rlhf.errors import require, require_choice, require_range
 from lit_rlhf.functional.kl import adapted_kl_coef, sequence_kl
 from lit_rlhf.models.actor import Actor
-from lit_rlhf.models.loading import open_pretrained
+from lit_rlhf.models.loading.pretrained import open_pretrained
 from lit_rlhf.models.reference import SharedReference, load_reference
 from lit_rlhf.modules.acting import ActorModule
 from lit_rlhf.records import Example

@@ -9,10 +9,10 @@ from lit_rlhf import internals
 from lit_rlhf.checkpoint import FORMAT_VERSION, KEY
 from lit_rlhf.distributed import gathered, placed_like, stash
 from lit_rlhf.errors import require, require_known_format
-from lit_rlhf.models.adapting import adapter_of
-from lit_rlhf.models.loading import open_stored
-from lit_rlhf.models.lora import shape_of
-from lit_rlhf.models.model_files import model_files
+from lit_rlhf.models.loading.adapting import adapter_of
+from lit_rlhf.models.loading.lora import shape_of
+from lit_rlhf.models.loading.model_files import model_files
+from lit_rlhf.models.loading.pretrained import open_stored
 from lit_rlhf.modules.engine import Engine
 from lit_rlhf.modules.resuming import require_same_run, require_same_weights
 

@@ -16,7 +16,7 @@ import torch
 
 from lit_rlhf.cells import cell
 from lit_rlhf.errors import require
-from lit_rlhf.models.sources import Sources
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.records import Example
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.calling import TrainerState, accepted, blaming, checked, is_async, require_columns

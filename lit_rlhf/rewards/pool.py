@@ -8,9 +8,9 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from lit_rlhf.models.loading import Pretrained, open_pretrained
-from lit_rlhf.models.quantization import Quantize
-from lit_rlhf.models.sources import Sources
+from lit_rlhf.models.loading.pretrained import Pretrained, open_pretrained
+from lit_rlhf.models.loading.quantization import Quantize
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.rewards.options import Dtype
 
 M = TypeVar("M", bound=nn.Module)

@@ -15,8 +15,8 @@ from jsonargparse import Namespace
 
 from lit_rlhf.errors import UserError, first_line, require, require_choice
 from lit_rlhf.imports import import_object
+from lit_rlhf.rewards.built_ins.learned import LearnedReward
 from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
-from lit_rlhf.rewards.learned import LearnedReward
 
 Direction = Literal["higher", "lower"]
 Transform = Literal["sigmoid", "clip"]

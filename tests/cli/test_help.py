@@ -10,10 +10,10 @@ import pytest
 
 import lit_rlhf
 from lit_rlhf.cli import COMMANDS, run
-from lit_rlhf.cli.help import option_groups
-from lit_rlhf.cli.lightning import TrainingCLI
-from lit_rlhf.cli.options import MODULES
-from lit_rlhf.cli.plan import make_plan
+from lit_rlhf.cli.training.help import option_groups
+from lit_rlhf.cli.training.lightning import TrainingCLI
+from lit_rlhf.cli.training.options import MODULES
+from lit_rlhf.cli.training.plan import make_plan
 
 _EVERY_HELP = """
 import sys

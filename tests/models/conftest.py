@@ -1,8 +1,8 @@
 import pytest
 
 from lit_rlhf.models.families import load_actor
-from lit_rlhf.models.loading import open_pretrained
-from lit_rlhf.models.sources import Sources
+from lit_rlhf.models.loading.pretrained import open_pretrained
+from lit_rlhf.models.loading.sources import Sources
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import transformers
 
 from lit_rlhf import LabelDataModule, PromptDataModule, RewardModel, SCSTPolicy, SupervisedPolicy, UserError
 from lit_rlhf.models.families import load_actor
-from lit_rlhf.models.loading import open_pretrained
+from lit_rlhf.models.loading.pretrained import open_pretrained
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.scorer import load_scorer
-from lit_rlhf.models.sources import Sources
 from lit_rlhf.rewards import LearnedReward
 from tests import tiny
 from tests.harness import fit

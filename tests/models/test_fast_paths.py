@@ -8,12 +8,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf import PromptDataModule, SCSTPolicy
 from lit_rlhf.errors import UserError
-from lit_rlhf.models import cache, decoding
+from lit_rlhf.models import decoding
 from lit_rlhf.models.actor import Sampling
-from lit_rlhf.models.compiled import StaticSteps
-from lit_rlhf.models.loading import open_pretrained
+from lit_rlhf.models.fast import cache
+from lit_rlhf.models.fast.compiled import StaticSteps
+from lit_rlhf.models.loading.pretrained import open_pretrained
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.scorer import load_scorer
-from lit_rlhf.models.sources import Sources
 from tests import tiny
 from tests.harness import fit
 from tests.models.test_parity import plain_logprobs, plain_model

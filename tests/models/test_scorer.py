@@ -3,9 +3,9 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from lit_rlhf.models.loading import open_pretrained
+from lit_rlhf.models.loading.pretrained import open_pretrained
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.scorer import load_scorer
-from lit_rlhf.models.sources import Sources
 from tests import tiny
 
 CLASSIFIER = "AutoModelForSequenceClassification"

@@ -11,11 +11,11 @@ from torch.testing import assert_close
 
 import lit_rlhf
 from lit_rlhf import LabelDataModule, PPOPolicy, PromptDataModule, RewardModel, UserError
-from lit_rlhf.cli.lightning import TrainingCLI
-from lit_rlhf.cli.plan import make_plan
+from lit_rlhf.cli.training.lightning import TrainingCLI
+from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.models.families import load_actor
-from lit_rlhf.models.loading import open_pretrained
-from lit_rlhf.models.sources import Sources
+from lit_rlhf.models.loading.pretrained import open_pretrained
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.rewards import LearnedReward, Similarity
 from tests import tiny
 from tests.harness import fit, kept_in, load, make_trainer, run_cli

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from lit_rlhf import PPOPolicy, UserError
 from lit_rlhf.models.families import load_actor
-from lit_rlhf.models.quantization import quantized_layers
+from lit_rlhf.models.loading.quantization import quantized_layers
 from lit_rlhf.rewards import LearnedReward
 from tests import tiny
 from tests.cases import write_case

@@ -2,7 +2,7 @@
 
 import torch
 
-from lit_rlhf.models.sources import Sources
+from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.records import Example
 from lit_rlhf.rewards.calling import TrainerState
 from lit_rlhf.rewards.panel import RewardPanel

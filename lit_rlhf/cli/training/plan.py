@@ -7,8 +7,8 @@ from typing import Any
 import yaml
 
 from lit_rlhf import runs
-from lit_rlhf.cli.configs import Config, Flag, read_config, shipped_names, split_flags
-from lit_rlhf.cli.recall import remembered, resumed_configs
+from lit_rlhf.cli.training.configs import Config, Flag, read_config, shipped_names, split_flags
+from lit_rlhf.cli.training.recall import remembered, resumed_configs
 from lit_rlhf.errors import UserError, require
 from lit_rlhf.imports import make_importable
 

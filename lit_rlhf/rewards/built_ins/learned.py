@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lit_rlhf.errors import UserError, require
-from lit_rlhf.models.quantization import Quantize
+from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.scorer import Reads, Scorer, load_scorer
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn

@@ -5,10 +5,10 @@ import os
 import sys
 
 from lit_rlhf import runs
-from lit_rlhf.cli.help import help_text
-from lit_rlhf.cli.options import MODULES
-from lit_rlhf.cli.plan import Plan, make_plan
 from lit_rlhf.cli.quiet import quieten
+from lit_rlhf.cli.training.help import help_text
+from lit_rlhf.cli.training.options import MODULES
+from lit_rlhf.cli.training.plan import Plan, make_plan
 from lit_rlhf.errors import UserError, require
 
 _LAUNCHER = "LIT_RLHF_LAUNCHER"
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     )
 
     from lit_rlhf.callbacks.signals import Interrupted
-    from lit_rlhf.cli.lightning import TrainingCLI
+    from lit_rlhf.cli.training.lightning import TrainingCLI
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

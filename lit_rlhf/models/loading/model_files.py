@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from lit_rlhf.files import explaining_failure
-from lit_rlhf.models.quiet import quiet_transformers
+from lit_rlhf.models.loading.quiet import quiet_transformers
 
 
 def model_files(model: Any, tokenizer: Any) -> dict[str, Tensor]:

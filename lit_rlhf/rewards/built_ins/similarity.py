@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.models.embedder import Embedder
+from lit_rlhf.models.frozen.embedder import Embedder
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.options import Count, Dtype

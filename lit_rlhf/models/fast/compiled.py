@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
-from lit_rlhf.models.head import Reading
-from lit_rlhf.models.packing import additive_mask
+from lit_rlhf.models.fast.head import Reading
+from lit_rlhf.models.fast.packing import additive_mask
 
 _MIN_LENGTH = 64
 # Each size of cache is compiled once. torch's own limit, 8, is too few for ragged prompts.

@@ -5,9 +5,15 @@ import shutil
 import textwrap
 from dataclasses import replace
 
-from lit_rlhf.cli.configs import shipped_names
-from lit_rlhf.cli.options import DEFAULT_SEED, MODULES, SET_BY_THE_PLAN, TRAINER_DEFAULTS, run_options
-from lit_rlhf.cli.signatures import Argument, arguments_of
+from lit_rlhf.cli.training.configs import shipped_names
+from lit_rlhf.cli.training.options import (
+    DEFAULT_SEED,
+    MODULES,
+    SET_BY_THE_PLAN,
+    TRAINER_DEFAULTS,
+    run_options,
+)
+from lit_rlhf.cli.training.signatures import Argument, arguments_of
 
 _YAML_WORDS = {"None": "null", "True": "true", "False": "false"}
 _NOTES = {

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from lit_rlhf.errors import require, require_known_format
-from lit_rlhf.models.quantization import Quantize
-from lit_rlhf.models.sources import ADAPTER_CONFIG, Source, Sources
+from lit_rlhf.models.loading.quantization import Quantize
+from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources
 
 WEIGHTS, NOTES = "adapter_model.safetensors", "lit_rlhf.json"
 NOTES_VERSION = 1

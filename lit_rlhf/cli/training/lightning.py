@@ -16,11 +16,17 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 import lit_rlhf
 from lit_rlhf import runs
 from lit_rlhf.callbacks import Console, RunFolder
-from lit_rlhf.cli.configs import join_flags
-from lit_rlhf.cli.options import DEFAULT_SEED, MODULES, SET_BY_THE_PLAN, TRAINER_DEFAULTS, run_options
-from lit_rlhf.cli.plan import Plan
-from lit_rlhf.cli.recall import changes
-from lit_rlhf.cli.results import require_room_for_test, show_evaluation, write_test
+from lit_rlhf.cli.training.configs import join_flags
+from lit_rlhf.cli.training.options import (
+    DEFAULT_SEED,
+    MODULES,
+    SET_BY_THE_PLAN,
+    TRAINER_DEFAULTS,
+    run_options,
+)
+from lit_rlhf.cli.training.plan import Plan
+from lit_rlhf.cli.training.recall import changes
+from lit_rlhf.cli.training.results import require_room_for_test, show_evaluation, write_test
 from lit_rlhf.errors import UserError, first_line, require
 from lit_rlhf.imports import import_object
 from lit_rlhf.modules.base import TuningModule

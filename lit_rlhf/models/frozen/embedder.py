@@ -10,8 +10,8 @@ from torch.nn.functional import normalize
 from transformers import AutoModel
 
 from lit_rlhf.errors import UserError, first_line, require
-from lit_rlhf.models.frozen import FrozenTextModel
-from lit_rlhf.models.loading import Pretrained
+from lit_rlhf.models.frozen.base import FrozenTextModel
+from lit_rlhf.models.loading.pretrained import Pretrained
 
 
 def _weighted_mean(hidden: Tensor, weights: Tensor) -> Tensor:

@@ -9,11 +9,11 @@ from transformers import AutoConfig, AutoTokenizer
 
 from lit_rlhf.checkpoint import KEY, read_checkpoint
 from lit_rlhf.errors import UserError, require, require_known_format
-from lit_rlhf.models.adapting import attach, merge, new_config, supplied
-from lit_rlhf.models.kernels import use_fast_kernels
-from lit_rlhf.models.lora import Adapter, read_adapter
-from lit_rlhf.models.model_files import read_model_files
-from lit_rlhf.models.quantization import (
+from lit_rlhf.models.fast.kernels import use_fast_kernels
+from lit_rlhf.models.loading.adapting import attach, merge, new_config, supplied
+from lit_rlhf.models.loading.lora import Adapter, read_adapter
+from lit_rlhf.models.loading.model_files import read_model_files
+from lit_rlhf.models.loading.quantization import (
     Quantize,
     copy_rounding,
     import_bitsandbytes,
@@ -21,8 +21,8 @@ from lit_rlhf.models.quantization import (
     quantized_layers,
     use_exact_products,
 )
-from lit_rlhf.models.quiet import explaining_load
-from lit_rlhf.models.sources import ADAPTER_CONFIG, Source
+from lit_rlhf.models.loading.quiet import explaining_load
+from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source
 
 SETTINGS_VERSION = 1
 

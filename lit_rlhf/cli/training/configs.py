@@ -11,7 +11,7 @@ from lit_rlhf import runs
 from lit_rlhf.errors import UserError, require
 from lit_rlhf.imports import make_importable
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 # Inside the package once installed, and beside it in a checkout.
 SHIPPED = next(
     (path for path in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if path.is_dir()), _PACKAGE

@@ -12,8 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.errors import require
 from lit_rlhf.models.layers import head_names, name_in_block, replaceable_layers
-from lit_rlhf.models.lora import Adapter, file_key, shape_of
-from lit_rlhf.models.quantization import import_bitsandbytes
+from lit_rlhf.models.loading.lora import Adapter, file_key, shape_of
+from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
 _DEFAULT_RANK = 8
 _CLASSIFIER_TASKS = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}

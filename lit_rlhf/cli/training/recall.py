@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from lit_rlhf.cli.configs import Config
+from lit_rlhf.cli.training.configs import Config
 
 # These hold for one command: a run may move to other hardware, and trust is given anew.
 _PER_COMMAND = (

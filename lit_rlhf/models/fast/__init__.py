@@ -1,0 +1,1 @@
+"""The fast paths, each of which has a plain fallback."""
