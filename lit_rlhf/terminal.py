@@ -1,4 +1,4 @@
-"""Show users' text in a terminal as text."""
+"""Text for a terminal, where what users wrote must stay text."""
 
 import re
 
@@ -15,3 +15,9 @@ def one_line(text: str, width: int = 200) -> str:
     """`text` made printable, on one line of at most `width` characters."""
     line = printable(text[: width + 1]).replace("\n", "\\n").replace("\t", " ")
     return line if len(line) <= width else line[: width - 1] + "…"
+
+
+def counted(count: int, noun: str) -> str:
+    """`3 labels (tie)` from 3 and `label (tie)`."""
+    head, bracket, aside = noun.partition(" (")
+    return f"{count:,} {head}{'s' * (count != 1)}{bracket}{aside}"

@@ -14,8 +14,8 @@ from rich.text import Text
 from lit_rlhf import runs
 from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
 from lit_rlhf.callbacks.run_folder import RunFolder
-from lit_rlhf.models.text import transcript
-from lit_rlhf.terminal import one_line, printable
+from lit_rlhf.records import Prompt
+from lit_rlhf.terminal import counted, one_line, printable
 from lit_rlhf.types import Evaluation, Report
 
 log = logging.getLogger("lit_rlhf")
@@ -49,6 +49,11 @@ def _line(metrics: dict[str, float]) -> str:
     return "  ".join(f"{printable(name)} {round(value, 3) + 0.0:.3f}" for name, value in metrics.items())
 
 
+def _prompt_line(prompt: Prompt) -> str:
+    """A conversation is shown by its last turn, which is what the response answers."""
+    return one_line(prompt if isinstance(prompt, str) else str(prompt[-1]["content"]))
+
+
 def _summary(evaluation: Evaluation) -> dict[str, Any]:
     """What the closing summary compares, as plain values."""
     metrics = evaluation.metrics
@@ -58,8 +63,21 @@ def _summary(evaluation: Evaluation) -> dict[str, Any]:
     answers = evaluation.samples[:_SHOWN_SAMPLES] if "length" in metrics else []
     return {
         "metrics": headline(metrics) | (rewards if len(rewards) > 1 else {}),
-        "samples": [[one_line(transcript(each.prompt)), one_line(each.response)] for each in answers],
+        "samples": [[_prompt_line(each.prompt), one_line(each.response)] for each in answers],
     }
+
+
+def _comparison(first: dict[str, Any], best: dict[str, Any]) -> list[str]:
+    if best["step"] == 0:
+        return ["No validation beat the first, so the best model is the one that the run started from."]
+    lines = [f"Validation, before → best (step {best['step']}):"]
+    for name, after in best["metrics"].items():
+        lines.append(
+            f"  {printable(name):<16}{first['metrics'].get(name, float('nan')):z8.3f} → {after:z.3f}"
+        )
+    for (prompt, before), (_, after) in zip(first["samples"], best["samples"], strict=False):
+        lines += [f"\n  prompt  {prompt}", f"  before  {before.strip()}", f"  after   {after.strip()}"]
+    return lines
 
 
 class _Printer(logging.Handler):
@@ -192,20 +210,10 @@ class Console(ProgressBar, ReportCallback):
             log.info(
                 f"The run has already reached its limit, at step {trainer.global_step}. Raise the limit to go on."
             )
-        lines = [f"\nFinished {trainer.global_step} steps in {timedelta(seconds=round(pl_module.elapsed))}."]
+        took = timedelta(seconds=round(pl_module.elapsed))
+        lines = [f"\nFinished {counted(trainer.global_step, 'step')} in {took}."]
         if "best" in self._summaries:
-            first, best = self._summaries["first"], self._summaries["best"]
-            lines.append(f"Validation, before → best (step {best['step']}):")
-            for name, after in best["metrics"].items():
-                lines.append(
-                    f"  {printable(name):<16}{first['metrics'].get(name, float('nan')):z8.3f} → {after:z.3f}"
-                )
-            for (prompt, before), (_, after) in zip(first["samples"], best["samples"], strict=False):
-                lines += [
-                    f"\n  prompt  {prompt}",
-                    f"  before  {before.strip()}",
-                    f"  after   {after.strip()}",
-                ]
+            lines += _comparison(self._summaries["first"], self._summaries["best"])
         if folder := RunFolder.path_of(trainer):
             lines += [f"\nRun folder: {folder}", f"Best model: {folder / runs.EXPORT}"]
         log.info("\n".join(lines))

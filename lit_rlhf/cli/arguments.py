@@ -13,9 +13,20 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}\n{self.prog} --help lists the options.")
 
 
+class _Formatter(argparse.HelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        text = action.help or ""
+        goes_unsaid = (
+            action.default in (None, argparse.SUPPRESS) or action.default is False or "default" in text
+        )
+        return text if goes_unsaid else f"{text} (default: %(default)s)"
+
+
 def command_parser(name: str, description: str) -> argparse.ArgumentParser:
     """A parser whose errors are `UserError`s, and that takes no abbreviations."""
-    return _Parser(prog=f"lit-rlhf {name}", description=description, allow_abbrev=False)
+    return _Parser(
+        prog=f"lit-rlhf {name}", description=description, allow_abbrev=False, formatter_class=_Formatter
+    )
 
 
 def switch(default: bool | None) -> dict[str, Any]:

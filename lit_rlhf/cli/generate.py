@@ -9,6 +9,7 @@ from lit_rlhf.cli.output import require_distinct, write_rows
 from lit_rlhf.cli.responding import add_sampling_options, responses
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.data.rows import Row
+from lit_rlhf.errors import require_range
 from lit_rlhf.records import Prompt
 from lit_rlhf.terminal import printable
 
@@ -20,17 +21,20 @@ def main(arguments: list[str]) -> None:
     source.add_argument("--input", help="a file of prompts")
     source.add_argument("--prompt", help="one prompt")
     parser.add_argument("--output", type=Path, help="a .jsonl file (default: print)")
+    parser.add_argument("--limit", type=int, help="answer only the first so many rows")
     parser.add_argument("--greedy", action="store_true", help="take the likeliest token each time")
     add_sampling_options(parser, num_samples=1)
     add_read_options(parser)
     options = parser.parse_args(arguments[1:])
+    require_range("--limit", options.limit, 1)
     require_distinct(options.input, options.output)
 
     prompts, rows = [options.prompt], [{"prompt": options.prompt}]
     if options.input is not None:
         reading = read_examples(options.input, read_options(options), keep_rows=True)
         print(reading.summary(), file=sys.stderr)
-        prompts, rows = [example.prompt for example in reading.records], reading.originals
+        prompts = [example.prompt for example in reading.records[: options.limit]]
+        rows = reading.originals[: options.limit]
         of_labels = reading.layout not in ("prompts", "demonstrations")
         rows = [_with_prompt(row, prompt, of_labels) for row, prompt in zip(rows, prompts, strict=True)]
     answered = (

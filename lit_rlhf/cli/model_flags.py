@@ -13,7 +13,9 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)"
     )
-    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    parser.add_argument(
+        "--dtype", default="float32", choices=("float32", "bfloat16", "float16"), help="of the weights"
+    )
     parser.add_argument(
         "--quantize", choices=("8bit", "4bit", "none"), help="default: as an adapter was trained, or none"
     )

@@ -8,7 +8,7 @@ from typing import Any
 from lit_rlhf.errors import require
 from lit_rlhf.files import replacing
 from lit_rlhf.strict_json import json_line
-from lit_rlhf.terminal import printable
+from lit_rlhf.terminal import counted, printable
 
 
 def require_distinct(source: str | None, output: Path | None) -> None:
@@ -38,4 +38,4 @@ def write_rows(rows: Iterable[dict[str, Any]], output: Path | None) -> None:
     with replacing(output.resolve() if output.is_symlink() else output) as file:
         for count, row in enumerate(rows, 1):  # noqa: B007 (it is reported below)
             file.write(json_line(row))
-    print(printable(f"Wrote {count:,} rows to {output}."), file=sys.stderr)
+    print(printable(f"Wrote {counted(count, 'row')} to {output}."), file=sys.stderr)

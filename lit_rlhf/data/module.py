@@ -10,7 +10,7 @@ from lightning import LightningDataModule
 
 from lit_rlhf.data.order import StepBatches
 from lit_rlhf.data.reading import Reading, ReadOptions
-from lit_rlhf.data.split import split_by_prompt
+from lit_rlhf.data.split import prompt_key, split_by_prompt
 from lit_rlhf.distributed import Ranks, ranks_of
 from lit_rlhf.errors import require, require_range
 from lit_rlhf.seeding import permutation, run_seed
@@ -91,6 +91,12 @@ class SplitDataModule(LightningDataModule, ABC):
         ]
         sizes = (0 if "val" in readings else self.val_size, 0 if "test" in readings else self.test_size)
         train, val, test = split_by_prompt(readings.pop("train").records, *sizes, self.split_seed)
+        tested = len({prompt_key(record.prompt) for record in test})
+        if 1 <= sizes[1] > tested:
+            self.summaries.append(
+                f"data.test_size is {sizes[1]:,.0f}, but a count takes at most a fifth of the prompts, with "
+                f"val_size, so the test has {tested:,}. A share, such as 0.3, is never cut."
+            )
         self._trainable_rows = len(train)
         if self.num_train is not None:
             train = [

@@ -11,7 +11,7 @@ from lit_rlhf.data.rows import Row
 from lit_rlhf.data.writing import record_as_row
 from lit_rlhf.records import Example, Label
 from lit_rlhf.strict_json import as_json
-from lit_rlhf.terminal import one_line
+from lit_rlhf.terminal import counted, one_line
 
 Record = TypeVar("Record", Example, Label)
 
@@ -64,12 +64,6 @@ class Reading(Generic[Record]):
         if self.left_out:
             line += "; left out " + ", ".join(counted(count, what) for what, count in self.left_out.items())
         return one_line(line + ".", 2000)
-
-
-def counted(count: int, noun: str) -> str:
-    """`3 labels (tie)` from 3 and `label (tie)`."""
-    head, bracket, aside = noun.partition(" (")
-    return f"{count:,} {head}{'s' * (count != 1)}{bracket}{aside}"
 
 
 def _content(record: Example | Label) -> Any:

@@ -13,6 +13,8 @@ from lit_rlhf.modules.policy import Policy, Scored
 from lit_rlhf.types import Batch, Rollout
 
 Aggregate = Literal["mean", "max"]
+# Cached decoding and a full pass round differently, so a policy seems this far from itself at most, in nats.
+_KL_ROUNDING = 1e-3
 
 
 class SCSTPolicy(Policy):
@@ -57,12 +59,14 @@ class SCSTPolicy(Policy):
         reward − β KL. Added to the loss, it would not be.
         """
         k = self.num_samples
-        rewards = (scored.rewards - self.kl_coef * scored.kl).view(prompts, -1)
+        plain, kl = scored.rewards.view(prompts, -1), scored.kl.view(prompts, -1)
+        # Where only rounding tells a prompt's responses apart, Adam would scale it up to a full step.
+        is_tied = ((plain == plain[:, :1]) & (kl.abs() < _KL_ROUNDING)).all(1, keepdim=True)
+        rewards = plain - self.kl_coef * kl.masked_fill(is_tied, 0)
         greedy = rewards[:, k] if self.baseline == "greedy" else None
         advantages = group_advantages(
             rewards[:, :k], self.baseline, greedy, normalize=self.normalize_advantages
         )
-        plain = scored.rewards.view(prompts, -1)
         self.record(
             {
                 "best_reward": float(plain[:, :k].amax(1).mean()),

@@ -74,6 +74,18 @@ def test_generate_follows_its_seed_and_its_limits(model, capsys):
     assert texts("--greedy") == texts("--top_k", 1) == texts("--top_p", 0.001)
 
 
+def test_generate_stops_at_its_limit(model):
+    rows = write_rows("in.jsonl", ["the", "film", "was"])
+    run_cli("generate", "--model", model(), "--input", rows, "--output", "out.jsonl", "--limit", 2)
+    assert [row["prompt"] for row in read_rows("out.jsonl")] == ["the", "film"]
+
+
+def test_the_help_gives_defaults(capsys):
+    with pytest.raises(SystemExit):
+        run_cli("generate", "--help")
+    assert "rows per pass (default: 32)" in " ".join(capsys.readouterr().out.split())
+
+
 def test_generate_never_overwrites_its_input(model):
     rows = write_rows("in.jsonl", ["the"])
     with pytest.raises(UserError, match="is the input"):

@@ -47,6 +47,18 @@ def test_a_run_leaves_its_folder_and_its_config_repeats_it(toy, capsys):
     assert_same_run(RUN, RUN.with_name("version_1"))
 
 
+def test_the_summary_says_when_nothing_beat_the_start(toy, capsys):
+    run_cli("fit", "--config", toy, "--model.lr", 0, "--trainer.max_steps", 1)
+    shown = capsys.readouterr().out
+    assert "Finished 1 step in" in shown and "No validation beat the first" in shown
+
+
+@pytest.mark.parametrize(("test_size", "is_cut"), [(10, True), (2, False), (0.5, False)])
+def test_a_test_size_that_is_cut_is_told(test_size, is_cut, toy, capsys):
+    run_cli("test", "--config", toy, "--data.test_size", test_size, "--data.val_size", 0)
+    assert ("so the test has 4" in capsys.readouterr().err) == is_cut  # a fifth of 20
+
+
 def test_validate_gives_the_runs_own_figure_and_changes_nothing(toy, capsys):
     run_cli("fit", "--config", toy)
     before, _ = contents("checkpoints"), capsys.readouterr()
@@ -153,7 +165,9 @@ def test_markup_and_escape_codes_in_a_prompt_stay_text(toy, capsys):
         ("--model.pretrained .", "holds no model"),
         ("--model.kl_coeff 1", "no option model.kl_coeff. Did you mean model.kl_coef?"),
         ("--max_steps 1", "Did you mean trainer.max_steps?"),
-        ("--config typo.yaml", "no option model.learning_rate"),
+        ("--config typo.yaml", "no option model.learning_rate. Did you mean model.lr?"),
+        ("--config tensorboard --trainer.logger.project x", "no option trainer.logger.project. A flag goes"),
+        ("--trainer.callbacks+ Thermostat --trainer.callbacks.increment x", "callbacks.increment: Expected"),
         ("--config nothing", "no config nothing"),
         ("--config broken.jsonl", "Cannot read the config"),
         ("--module DPO", "module must be"),
@@ -180,7 +194,7 @@ def test_markup_and_escape_codes_in_a_prompt_stay_text(toy, capsys):
 )
 def test_a_mistake_exits_2_with_a_few_lines_that_name_it(flags, message, toy, capsys, monkeypatch):
     Path("empty.jsonl").touch()
-    Path("overlay").mkdir()
+    Path("mine").mkdir()
     Path("mine/test.jsonl").touch()
     Path("broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n{"prompt": "b"}\n')
     Path("typo.yaml").write_text("model:\n  learning_rate: 1\n")
@@ -370,7 +384,7 @@ def test_the_starting_models_test_does_not_replace_a_runs(toy):
 
 
 def test_two_configs_of_one_name_do_not_undo_a_typed_flag(toy):
-    Path("overlay").mkdir()
+    Path("mine").mkdir()
     Path("overlay/toy.yaml").write_text("model: {vf_coef: 0.5}")
     both = ["--config", toy, "--config", "overlay/toy.yaml"]
     run_cli("fit", *both, "--model.lr", 0.003, "--trainer.max_steps", 1)

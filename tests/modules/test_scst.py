@@ -87,11 +87,12 @@ def test_the_kl_penalty_alone_pulls_the_policy_to_the_reference(model):
     assert kl[0] > 0.8 and kl[-1] < kl[0] / 2
 
 
-def test_no_step_is_taken_when_every_advantage_is_zero(model):
+@pytest.mark.parametrize("kl_coef", [0, 0.1])
+def test_no_step_is_taken_when_every_advantage_is_zero(kl_coef, model):
     module = SCSTPolicy(
         model(),
         rewards=lambda completions: [0.1] * len(completions),
-        kl_coef=0,
+        kl_coef=kl_coef,
         num_samples=3,
         max_new_tokens=3,
     )

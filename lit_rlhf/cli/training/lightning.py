@@ -1,11 +1,11 @@
 """Our LightningCLI: one parser for the module that the config names."""
 
-import difflib
 import re
+import sys
 import warnings
 from contextlib import suppress
 from inspect import signature
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 from lightning import Trainer
@@ -24,6 +24,7 @@ from lit_rlhf.cli.training.options import (
     TRAINER_DEFAULTS,
     run_options,
 )
+from lit_rlhf.cli.training.parser import Parser
 from lit_rlhf.cli.training.plan import Plan
 from lit_rlhf.cli.training.recall import changes
 from lit_rlhf.cli.training.results import require_room_for_test, show_evaluation, write_test
@@ -32,24 +33,6 @@ from lit_rlhf.imports import import_object
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.rewards.reward import as_list
 from lit_rlhf.strategy import FSDP2Strategy
-
-
-class _Parser(LightningArgumentParser):
-    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        unknown = re.search(
-            r"[Uu]nrecognized arguments: --([\w.]+)|(?:[Kk]ey|[Oo]ption) '([\w.]+)' is not (?:expected|accepted)",
-            message,
-        )
-        nested = re.search(r"Group '([\w.]+)' does not accept (?:nested key|option) '([\w.]+)'", message)
-        if not (unknown or nested):
-            lines = message.strip().splitlines()
-            raise UserError("\n".join(lines[:6] + lines[6:][-1:])) from ex
-        name = ".".join(filter(None, (nested or unknown).groups()))  # type: ignore[union-attr]
-        known = [action.dest for action in self._actions]
-        same_leaf = [each for each in known if each.rpartition(".")[2] == name.rpartition(".")[2]]
-        close = same_leaf or difflib.get_close_matches(name, known, 1, 0.75)
-        advice = f"Did you mean {close[0]}?" if close else "Add --help to list them."
-        raise UserError(f"There is no option {name}. {advice}") from ex
 
 
 def _module_class(name: str) -> type[TuningModule]:
@@ -81,7 +64,7 @@ class TrainingCLI(LightningCLI):
                 save_config_callback=None,
                 trainer_defaults=TRAINER_DEFAULTS,
                 seed_everything_default=DEFAULT_SEED,
-                parser_class=_Parser,
+                parser_class=Parser,
                 parser_kwargs={
                     "prog": f"lit-rlhf {plan.command}",
                     "description": f"Options of {plan.module}.",
@@ -181,6 +164,8 @@ class TrainingCLI(LightningCLI):
         )
         if not self.trainer.is_global_zero:
             return
+        if self.plan.command != "fit":
+            print(*self.datamodule.summaries, sep="\n", file=sys.stderr)
         if command == "validate":
             show_evaluation(self.model.evaluation, "val")
         else:

@@ -79,8 +79,12 @@ def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None
 def changes(before: Options, now: Options) -> list[str]:
     """A line for each option that differs between two resolved configs."""
     old = flat(before)
+
+    def shown(key: str, value: Any) -> Any:
+        return "not set" if value is None or (key.startswith("trainer.max_") and value == -1) else value
+
     return [
-        f"{key} was {old[key]}, and is now {value}."
+        f"{key} was {shown(key, old[key])}, and is now {shown(key, value)}."
         for key, value in flat(now).items()
         if old.get(key, value) != value
     ]

@@ -13,7 +13,7 @@ from lit_rlhf.errors import require
 from lit_rlhf.files import explaining_failure, replacing, write_text
 from lit_rlhf.rewards.statistics import Estimate, summarize, text_figures
 from lit_rlhf.strict_json import as_json, json_line
-from lit_rlhf.terminal import one_line, printable
+from lit_rlhf.terminal import counted, one_line, printable
 from lit_rlhf.types import Evaluation, Sample
 
 FORMAT_VERSION = 1
@@ -55,7 +55,7 @@ def write_test(
         file.writelines(map(json_line, rows))
     write_text(folder / runs.TEST_SUMMARY, json.dumps(as_json(summary), indent=2) + "\n")
 
-    title = f"Test of {checkpoint or 'the starting model'} on {len(groups):,} rows:"
+    title = f"Test of {checkpoint or 'the starting model'} on {counted(len(groups), 'row')}:"
     lines = [
         "",
         title,
