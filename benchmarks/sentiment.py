@@ -2,7 +2,7 @@
 
   python benchmarks/sentiment.py FOLDER --jobs 2
 
-Run it again to go on after an interruption. docs/performance.md gives the method.
+Run it again to go on after an interruption. docs/results.md gives the method.
 """
 
 import argparse
