@@ -69,7 +69,7 @@ def run(workload: Workload) -> dict[str, Any]:
     measure = _Measure(workload)
     keeping = [RunFolder(workload.run_folder, write_report=False)] if workload.run_folder else []
     held_out = rows[: workload.batch] if keeping else None
-    data = data_module(rows, held_out, batch_size=workload.batch, val_size=0, shuffle=False)
+    data = data_module(rows, val_path=held_out, batch_size=workload.batch, val_size=0, shuffle=False)
     bare_trainer(workload.iterations, [measure, *keeping], workload.device).fit(_module(workload), data)
     result = measure.meter.result()
     if measure.profiler:

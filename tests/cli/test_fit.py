@@ -4,6 +4,7 @@ import resource
 import shutil
 import signal
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -149,9 +150,18 @@ def test_a_reward_in_a_file_beside_the_config(toy):
     assert read_rows(RUN / "metrics.jsonl")[1]["reward/size"] == 7
 
 
+CALLS = count()
+
+
+def ever_higher(completions, **columns):
+    """So that the last validation is the best, and the summary shows its samples."""
+    return [float(next(CALLS))] * len(completions)
+
+
 def test_markup_and_escape_codes_in_a_prompt_stay_text(toy, capsys):
     rows = write_rows("marked.jsonl", ["[bold]good[/bold] \x1b[2J"])
-    run_cli("fit", "--config", toy, "--data.val_path", rows, "--trainer.max_steps", 1)
+    rising = ["--model.rewards", f"{__name__}.ever_higher"]
+    run_cli("fit", "--config", toy, *rising, "--data.val_path", rows, "--trainer.max_steps", 1)
     assert "[bold]good[/bold] \\x1b[2J" in capsys.readouterr().out
 
 
@@ -384,7 +394,7 @@ def test_the_starting_models_test_does_not_replace_a_runs(toy):
 
 
 def test_two_configs_of_one_name_do_not_undo_a_typed_flag(toy):
-    Path("mine").mkdir()
+    Path("overlay").mkdir()
     Path("overlay/toy.yaml").write_text("model: {vf_coef: 0.5}")
     both = ["--config", toy, "--config", "overlay/toy.yaml"]
     run_cli("fit", *both, "--model.lr", 0.003, "--trainer.max_steps", 1)
