@@ -19,6 +19,8 @@ model:
       reads: joined # the prompt and the response as one text
   max_prompt_tokens: 64
   max_new_tokens: 16
+  num_samples: 4 # responses per prompt
+  leave_one_out: true # judge each against the other three, so that an easy prompt earns nothing
   kl_coef: 0.025 # reward lost per nat of drift from the starting model; higher keeps the text closer
   lr: 1.0e-4
   schedule: linear # the rate falls to 0 at max_steps
@@ -29,7 +31,7 @@ model:
 
 data:
   path: shipped:review_openings # 400 model-written openings, such as "The acting in this film was"
-  batch_size: 32 # prompts per iteration, over all devices
+  batch_size: 8 # prompts per iteration, over all devices
   val_size: 128 # prompts held out, but at most a fifth of them
 
 trainer:

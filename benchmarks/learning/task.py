@@ -9,7 +9,7 @@ import yaml
 from benchmarks.jobs import ROOT
 
 RECIPE = ROOT / "configs" / "ppo.yaml"
-_PPO_OPTIONS = ("epochs", "minibatches", "gae_lambda")
+_PPO_OPTIONS = ("epochs", "minibatches", "gae_lambda", "leave_one_out")
 NAMES = {"ppo": "lit-rlhf PPO", "scst": "lit-rlhf SCST", "trl": "TRL RLOO"}
 
 
@@ -76,8 +76,10 @@ def load_task(config: dict[str, Any], **data_options: Any) -> Task:
 
 def method_settings(method: str, config: dict[str, Any]) -> dict[str, Any]:
     """Fields of a `Run`. PPO is as in the recipe, and the others draw as many responses a step."""
-    settings: dict[str, Any] = {"method": method, "responses": config["data"]["batch_size"]}
+    model = config["model"]
+    samples = model.get("num_samples", 1)
+    settings: dict[str, Any] = {"method": method, "responses": config["data"]["batch_size"] * samples}
     if method == "ppo":
-        options = {name: value for name, value in config["model"].items() if name in _PPO_OPTIONS}
-        settings |= {"samples": 1, "options": options}
+        options = {name: value for name, value in model.items() if name in _PPO_OPTIONS}
+        settings |= {"samples": samples, "options": options}
     return settings

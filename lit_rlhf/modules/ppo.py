@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lit_rlhf.distributed import even_split
 from lit_rlhf.errors import require, require_range
-from lit_rlhf.functional.advantages import gae, token_rewards
+from lit_rlhf.functional.advantages import gae, group_advantages, token_rewards
 from lit_rlhf.functional.kl import approximate_kl
 from lit_rlhf.functional.losses import clipped_policy_loss, clipped_value_loss
 from lit_rlhf.functional.masked import explained_variance, masked_sum, whiten
@@ -45,6 +45,7 @@ class PPOPolicy(Policy):
         entropy_coef: float = 0.0,
         gamma: float = 1.0,
         gae_lambda: float = 0.95,
+        leave_one_out: bool = False,
         whiten_rewards: bool = False,
         whiten_advantages: bool = True,
         early_stop_kl: float | None = None,
@@ -65,6 +66,8 @@ class PPOPolicy(Policy):
             entropy_coef: The weight of the entropy bonus.
             gamma: The discount per token.
             gae_lambda: λ of GAE. Below 1, advantages lean on the critic; at 1, on the rewards that followed.
+            leave_one_out: Take off each score the mean of its prompt's other responses, which does at once what
+                the critic has to learn. It needs num_samples above 1.
             whiten_rewards: Scale token rewards to unit variance, keeping their mean.
             whiten_advantages: Shift and scale advantages to mean 0 and variance 1.
             early_stop_kl: End a rollout's passes after a minibatch whose `approx_kl`, the KL per token to the
@@ -94,10 +97,15 @@ class PPOPolicy(Policy):
             not offline or (self.kl_target is None and self.num_samples == 1),
             "offline samples nothing, so kl_target and num_samples do not apply to it.",
         )
+        require(
+            not leave_one_out or self.num_samples > 1,
+            "leave_one_out compares a prompt's responses with each other. Set num_samples to 2 or more, or "
+            "leave_one_out to false.",
+        )
         self.epochs, self.minibatches, self.early_stop_kl = epochs, minibatches, early_stop_kl
         self.clip_range, self.value_clip_range = clip_range, value_clip_range
         self.vf_coef, self.entropy_coef = vf_coef, entropy_coef
-        self.gamma, self.gae_lambda = gamma, gae_lambda
+        self.gamma, self.gae_lambda, self.leave_one_out = gamma, gae_lambda, leave_one_out
         self.whiten_rewards, self.whiten_advantages = whiten_rewards, whiten_advantages
         self.critic_name = {"shared": None, "separate": self.pretrained}.get(str(critic), str(critic))
         self.critic_lr = critic_lr
@@ -122,10 +130,10 @@ class PPOPolicy(Policy):
             return replace(rollout, values=self.rescored(self.critic, rollout, None).values)
 
     def estimate(self, scored: Scored) -> Experience:
-        rollout, mask = scored.rollout, scored.rollout.mask
-        rewards = token_rewards(
-            scored.rewards, rollout.logprobs - scored.reference_logprobs, mask, self.kl_coef
-        )
+        rollout, mask, scores = scored.rollout, scored.rollout.mask, scored.rewards
+        if self.leave_one_out:
+            scores = group_advantages(scores.view(-1, self.num_samples), "leave_one_out").flatten()
+        rewards = token_rewards(scores, rollout.logprobs - scored.reference_logprobs, mask, self.kl_coef)
         if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
         advantages, returns = gae(rewards, rollout.values, mask, self.gamma, self.gae_lambda)
