@@ -30,7 +30,7 @@ CASES = {
     "ppo-critic": (
         "PPOPolicy",
         "llama",
-        {**_PPO, "critic": "separate", "critic_lr": 0.02, "num_samples": 2},
+        {**_PPO, "critic": "separate", "critic_lr": 0.02, "num_samples": 2, "leave_one_out": True},
         [],
     ),
     "ppo-selector": ("PPOPolicy", "bert", _PPO, []),

@@ -28,8 +28,11 @@ class Watched(PPOPolicy):
         return super().estimate(scored)
 
 
-def test_the_gradient_is_that_of_ppo_written_out_plainly(model):
+@pytest.mark.parametrize("leave_one_out", [False, True])
+def test_the_gradient_is_that_of_ppo_written_out_plainly(leave_one_out, model):
     options = {
+        "num_samples": 3 if leave_one_out else 1,
+        "leave_one_out": leave_one_out,
         "kl_coef": 0.3,
         "temperature": 0.8,
         "gamma": 0.9,
@@ -48,9 +51,12 @@ def test_the_gradient_is_that_of_ppo_written_out_plainly(model):
     policy, reference = (transformers.AutoModelForCausalLM.from_pretrained(model(seed=n)) for n in (0, 1))
     rollout, tokens = module.scored.rollout, []
     assert len(set(rollout.lengths.tolist())) > 1
-    for context, actions, score in zip(
-        rollout.contexts, rollout.action_lists(), module.scored.rewards, strict=True
-    ):
+    scores = module.scored.rewards.tolist()
+    if leave_one_out:
+        groups = [scores[start : start + 3] for start in range(0, 18, 3)]
+        assert all(len({each.ids for each in rollout.contexts[n : n + 3]}) == 1 for n in range(0, 18, 3))
+        scores = [score - (sum(group) - score) / 2 for group in groups for score in group]
+    for context, actions, score in zip(rollout.contexts, rollout.action_lists(), scores, strict=True):
         ids, span = torch.tensor([[*context.ids, *actions]]), slice(len(context.ids) - 1, -1)
         output = policy(ids, output_hidden_states=True)
         ours, theirs = (
@@ -59,7 +65,7 @@ def test_the_gradient_is_that_of_ppo_written_out_plainly(model):
         )
         logprobs, values = ours.log_prob(torch.tensor(actions)), head(output.hidden_states[-1][0, span])[:, 0]
         rewards = (-0.3 * (logprobs - theirs.log_prob(torch.tensor(actions)))).tolist()
-        rewards[-1] += float(score)
+        rewards[-1] += score
         advantage, next_value = 0.0, 0.0
         for t in reversed(range(len(actions))):
             advantage = rewards[t] + 0.9 * next_value - values[t].item() + 0.9 * 0.7 * advantage
@@ -196,6 +202,11 @@ def test_a_separate_critic_has_its_own_rate_and_learns_the_return(model):
     run = fit(module, data(), max_steps=25)
     assert_close(module.actor.model.state_dict(), module.reference.model.state_dict(), atol=0, rtol=0)
     assert run.series("train/value_loss")[-1] < run.series("train/value_loss")[0] / 20
+
+
+def test_leave_one_out_needs_other_responses(model):
+    with pytest.raises(UserError, match="Set num_samples to 2 or more"):
+        ppo(model(), leave_one_out=True)
 
 
 @pytest.mark.parametrize("role", ["reference", "critic"])
