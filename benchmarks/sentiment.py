@@ -12,20 +12,19 @@ import sys
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.console import machine, positive, script_parser, table
 from benchmarks.jobs import Job, run_jobs
-from benchmarks.learning.curves import at_kl
+from benchmarks.learning.curves import Curve, at_kl, leads
 from benchmarks.learning.task import NAMES, RECIPE, Run, load_task, method_settings, recipe
 from benchmarks.trl_environments import CACHE, TRL, trl_python
 from benchmarks.trl_settings import TUNED_ALLOCATOR
 from benchmarks.workers import RESULT, worker_job
 
 REVIEWS = "imdb_reviews/train.tsv"
-Curve = list[dict[str, float]]
 
 
 def parse() -> argparse.Namespace:
@@ -43,7 +42,7 @@ def parse() -> argparse.Namespace:
         metavar="β",
         help="default: %(default)s",
     )
-    add("--seeds", type=int, nargs="+", default=[0], help="default: 0")
+    add("--seeds", type=int, nargs="+", default=list(range(6)), help="default: 0 to 5")
     add("--lr", type=float, default=1e-4, help="for every method (default: %(default)s)")
     add("--steps", type=positive, default=16, help="default: 16")
     add("--val-every", type=positive, default=4, metavar="STEPS", help="default: 4")
@@ -96,6 +95,23 @@ def at_equal_kl(curves: list[tuple[Run, Curve]], levels: list[float]) -> str:
     return table(["KL", "Method", "Runs that reach it", "Reward", "Perplexity"], rows)
 
 
+def against_trl(curves: list[tuple[Run, Curve]], levels: list[float]) -> str:
+    """The runs of one seed share their first samples and their validation's draws, so a seed counts once."""
+    theirs = {(run.seed, run.kl_coef): curve for run, curve in curves if run.method == "trl"}
+    rows = []
+    for method, (name, digits) in product(("ppo", "scst"), {"reward": 3, "perplexity": 1}.items()):
+        by_seed: dict[int, list[float]] = {}
+        for run, curve in curves:
+            if run.method == method:
+                for lead in leads(curve, theirs[run.seed, run.kl_coef], levels, name):
+                    by_seed.setdefault(run.seed, []).append(lead)
+        if means := [fmean(values) for values in by_seed.values()]:
+            deviation = f" ± {stdev(means):.{digits}f}" if len(means) > 1 else ""
+            higher = f"{sum(mean > 0 for mean in means)} of {len(means)}"
+            rows.append([NAMES[method], name, f"{fmean(means):+.{digits}f}{deviation}", higher])
+    return table(["Method", "Metric", "Ours less TRL's", "Seeds where ours is higher"], rows)
+
+
 def main() -> None:
     options = parse()
     config = recipe(options.config)
@@ -117,6 +133,11 @@ def main() -> None:
     print(endings(curves))
     print("Where each run first reaches a KL, as the mean and range over β and seeds:")
     print(at_equal_kl(curves, options.at_kl))
+    if "trl" in options.methods:
+        print(
+            "Against TRL's run of the same β and seed, at those KLs. ± is the standard deviation over seeds:"
+        )
+        print(against_trl(curves, options.at_kl))
     print(f"{machine(1)}, TRL {TRL}. {len(task.val)} validation prompts. Seeds: {options.seeds}.")
 
 
