@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 
-def plus_minus(values: Sequence[float], digits: int = 3) -> str:
+def plus_minus(values: Sequence[float], digits: int = 3, signed: bool = False) -> str:
     """The mean and, of several values, their sample standard deviation."""
-    mean = f"{fmean(values):z.{digits}f}"
+    mean = f"{fmean(values):{'+' if signed else ''}z.{digits}f}"
     return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean
 
 

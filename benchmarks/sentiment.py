@@ -12,7 +12,7 @@ import sys
 from dataclasses import asdict
 from itertools import product
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -20,6 +20,7 @@ from benchmarks.console import machine, positive, script_parser, table
 from benchmarks.jobs import Job, run_jobs
 from benchmarks.learning.curves import Curve, at_kl, leads
 from benchmarks.learning.task import NAMES, RECIPE, Run, load_task, method_settings, recipe
+from benchmarks.seeds import plus_minus
 from benchmarks.trl_environments import CACHE, TRL, trl_python
 from benchmarks.trl_settings import TUNED_ALLOCATOR
 from benchmarks.workers import RESULT, worker_job
@@ -106,9 +107,8 @@ def against_trl(curves: list[tuple[Run, Curve]], levels: list[float]) -> str:
                 for lead in leads(curve, theirs[run.seed, run.kl_coef], levels, name):
                     by_seed.setdefault(run.seed, []).append(lead)
         if means := [fmean(values) for values in by_seed.values()]:
-            deviation = f" ± {stdev(means):.{digits}f}" if len(means) > 1 else ""
             higher = f"{sum(mean > 0 for mean in means)} of {len(means)}"
-            rows.append([NAMES[method], name, f"{fmean(means):+.{digits}f}{deviation}", higher])
+            rows.append([NAMES[method], name, plus_minus(means, digits, signed=True), higher])
     return table(["Method", "Metric", "Ours less TRL's", "Seeds where ours is higher"], rows)
 
 
