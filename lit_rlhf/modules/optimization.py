@@ -43,7 +43,8 @@ def build_optimizer(
     """`groups` hold `params` and `lr`. Weight decay is 0 unless `options` say otherwise."""
     kind = optimizer_class(name)
     # Fused SGD cannot take sharded parameters.
-    defaults = {"weight_decay": 0.0, "fused": fused and kind in (torch.optim.AdamW, torch.optim.Adam)}
+    fused = fused and kind in (torch.optim.AdamW, torch.optim.Adam)
+    defaults = {"weight_decay": 0.0, "fused": fused or None}  # False would turn foreach off too
     known = inspect.signature(kind).parameters
     try:
         optimizer = kind(
@@ -82,7 +83,7 @@ def clip_by_norm(parameters: Iterable[Tensor], limit: float | None, ranks: Ranks
     """Scale the gradients so that their joint norm is at most `limit`, and return the norm before."""
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     shards: Sequence[Tensor] = [local(gradient) for gradient in gradients]
-    squares = torch.nn.utils.get_total_norm(shards, foreach=bool(shards) or None).float().square()
+    squares = torch.nn.utils.get_total_norm(shards).float().square()
     if any(isinstance(gradient, DTensor) for gradient in gradients):
         squares = ranks.sum(squares)
     norm = math.sqrt(float(squares))

@@ -31,6 +31,19 @@ def test_clipping_sees_the_true_gradient(scaled, model):
     assert step == pytest.approx([-0.6, -0.8], abs=1e-3)
 
 
+def test_a_device_without_foreach_kernels_clips_too(model, monkeypatch):
+    """As on an Apple GPU, where asking for those kernels raises."""
+    for name in ("_device_has_foreach_support", "_has_foreach_support"):
+        monkeypatch.setattr(torch.nn.utils.clip_grad, name, lambda *_: False)
+    assert clipped_step(model()) == pytest.approx([-0.6, -0.8], abs=1e-3)
+
+
+def test_an_unfused_optimizer_is_left_to_choose_its_kernels(model):
+    trainer = make_trainer(max_steps=1, plugins=[half_precision()])
+    trainer.fit(SupervisedPolicy(model()), data())
+    assert [trainer.optimizers[0].defaults[name] for name in ("fused", "foreach")] == [None, None]
+
+
 def test_the_default_optimizer_under_a_gradient_scaler_resumes_exactly(model):
     def run(steps, folder, resume=None):
         module = PPOPolicy(model(), rewards=tiny.noise, lr=0.01, max_new_tokens=4, epochs=1)
