@@ -49,7 +49,7 @@ def test_a_product_needs_probabilities(mix, bad, problem):
         mixed([[0.5, 0.5], [0.5, bad]], (1, 1), mix)
 
 
-@pytest.mark.parametrize("mix, expected", zip(MIXES, [0.5, 0.5, 0.5, math.log(0.5)], strict=True))
+@pytest.mark.parametrize("mix, expected", list(zip(MIXES, [0.5, 0.5, 0.5, math.log(0.5)], strict=True)))
 def test_weight_0_plays_no_part(mix, expected):
     assert mixed([[0.5, 99], [0.5, math.nan]], (1, 0), mix) == approx([expected] * 2)
 

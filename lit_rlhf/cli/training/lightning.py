@@ -152,7 +152,7 @@ class TrainingCLI(LightningCLI):
 
     def _resolved(self) -> dict[str, Any]:
         """Every option but those that name this run's files, so that the result repeats the run."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         order = ("module", "seed_everything", "val_every", "save_every", "model", "data")
         return {key: config[key] for key in (*order, *config) if key not in ("run_dir", "ckpt_path")}
 

@@ -20,6 +20,8 @@ _SYNONYMS = {"learning_rate": "lr", "beta": "kl_coef", "num_generations": "num_s
 
 
 class Parser(LightningArgumentParser):
+    instantiate_classes = LightningArgumentParser.instantiate  # Lightning still calls the deprecated name
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UserError(self._reworded(message)) from ex
 
