@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.jobs import ROOT, Job
-from lit_rlhf.files import write_text
+from lit_rlhf.common import write_text
 
 CLI = (sys.executable, str(ROOT / "cli.py"))
 Row = dict[str, Any]

@@ -27,7 +27,7 @@ from benchmarks.command_line import (
 from benchmarks.console import machine, table
 from benchmarks.jobs import ROOT, run_jobs
 from benchmarks.seeds import plus_minus
-from lit_rlhf.files import write_text
+from lit_rlhf.common import write_text
 
 RECIPE = ROOT / "configs" / "compress.yaml"
 # Ghalandari et al. 2022, as Juseon-Do et al. 2024 quote it for these test sentences.

@@ -28,7 +28,7 @@ from benchmarks.command_line import (
 from benchmarks.console import machine, table
 from benchmarks.jobs import Job, run_jobs
 from benchmarks.seeds import plus_minus, verdict
-from lit_rlhf.files import write_text
+from lit_rlhf.common import write_text
 
 WARM_START, FIXED = "warm start", "weighted"
 BANDITS = ("bandit", "bandit_weighted", "contextual")

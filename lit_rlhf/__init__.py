@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lit_rlhf.errors import UserError
+from lit_rlhf.common import UserError, forwards
 
 if TYPE_CHECKING:
     from lit_rlhf.data.labels import LabelDataModule
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from lit_rlhf.modules.reward_model import RewardModel
     from lit_rlhf.modules.scst import SCSTPolicy
     from lit_rlhf.modules.supervised import SupervisedPolicy
-    from lit_rlhf.strategy import FSDP2Strategy
+    from lit_rlhf.training.plugins import FSDP2Strategy
 
 __all__ = [
     "FSDP2Strategy",
@@ -25,9 +25,11 @@ __all__ = [
     "UserError",
 ]
 
+forwards.install()
+
 # Imported on first use: torch and Lightning take seconds, which `--help` and `inspect` should not pay.
 _HOMES = {
-    "FSDP2Strategy": "strategy",
+    "FSDP2Strategy": "training.plugins",
     "LabelDataModule": "data.labels",
     "PPOPolicy": "modules.ppo",
     "PromptDataModule": "data.prompts",

@@ -8,9 +8,9 @@ import torch
 
 import lit_rlhf
 from lit_rlhf import FSDP2Strategy, LabelDataModule, PPOPolicy, PromptDataModule, SupervisedPolicy
-from lit_rlhf.distributed import local, placed_like
 from lit_rlhf.models import decoding
 from lit_rlhf.models.layers import blocks
+from lit_rlhf.models.sharding import local, placed_like
 from tests import tiny
 from tests.harness import Gradients, fit, kept_in
 

@@ -13,44 +13,50 @@ import yaml
 
 from lit_rlhf.cli.training.lightning import TrainingCLI
 from lit_rlhf.cli.training.plan import make_plan
-from lit_rlhf.rewards.panel import RewardPanel
+from lit_rlhf.rewards.reward_set import RewardSet
 from tests.cases import write_case
 from tests.harness import free_port, load, read_rows
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lit_rlhf"
-# A folder may import those with a lower number, and the package's top-level files.
-LAYERS = {
-    "functional": 1,
-    "models": 2,
-    "rewards": 3,
-    "data": 4,
-    "modules": 4,
-    "report": 4,
-    "callbacks": 5,
-    "cli": 6,
+# A folder may import only those before it. Those up to `rewards` know nothing of Lightning.
+LAYERS = ("common", "records", "functional", "fast", "run", "models", "rewards")
+LAYERS += ("training", "rollouts", "data", "callbacks", "modules", "cli")
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
 }
 
 
 def imports(path):
+    """Those inside functions and under TYPE_CHECKING too."""
     for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (prefix + alias.name for alias in node.names)
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            members = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (
+                name if name in FILES or not name.startswith("lit_rlhf") else node.module for name in members
+            )
+
+
+def test_no_file_lies_loose_at_the_top():
+    assert [path.name for path in PACKAGE.glob("*.py")] == ["__init__.py"]
 
 
 def test_imports_point_one_way():
-    for path in PACKAGE.rglob("*.py"):
+    for path in set(FILES.values()) - {PACKAGE / "__init__.py"}:
         folder = path.relative_to(PACKAGE).parts[0]
         for name in imports(path):
-            top, target, *_ = [*name.split("."), ""]
-            if top == "lit_rlhf" and target in LAYERS and target != folder and folder != "__init__.py":
-                assert LAYERS[target] < LAYERS.get(folder, 0), f"{path} imports {name}"
-                assert (folder, target) != ("callbacks", "modules"), f"{path} imports {name}"
-            assert not (top == "lightning" and LAYERS.get(folder, 9) <= 3), f"{path} imports Lightning"
-            assert name != "torch.distributed" or path.name == "distributed.py", (
-                f"{path} may call a collective"
+            top, target, *_ = [*name.split("."), "cli"]
+            if top == "lit_rlhf":
+                assert name in FILES, f"{path} imports {name} by its old name"
+                assert LAYERS.index(target) <= LAYERS.index(folder), f"{path} imports {name}"
+            assert top != "lightning" or LAYERS.index(folder) > LAYERS.index("rewards"), (
+                f"{path} imports {name}"
             )
+            is_collective = re.match(r"torch\.distributed($|\.(?!tensor|fsdp|device_mesh))", name)
+            assert not is_collective or path.name == "ranks.py", f"{path} may call a collective"
 
 
 def test_help_and_inspect_do_not_import_torch():
@@ -67,7 +73,7 @@ def test_a_recipe_parses_reads_its_data_and_leaves_room_for_the_users(path):
     config = yaml.safe_load(path.read_text())
     assert not {"val_path", "test_path", "columns"} & set(config["data"])
     if "rewards" in config["model"]:
-        RewardPanel(config["model"]["rewards"]).use_columns(cli.datamodule.column_names)
+        RewardSet(config["model"]["rewards"]).use_columns(cli.datamodule.column_names)
 
 
 @pytest.mark.hub

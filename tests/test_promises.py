@@ -17,8 +17,8 @@ from unittest import mock
 import pytest
 import torch
 
-from lit_rlhf.checkpoint import FORMAT_VERSION
 from lit_rlhf.rewards.builtin import BUILT_INS
+from lit_rlhf.run.checkpoint import FORMAT_VERSION
 from tests.harness import load, read_rows, run_cli, untimed, write_config
 from tests.test_stored_checkpoints import CASES, STORED, relative
 

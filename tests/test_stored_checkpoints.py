@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import lit_rlhf
-from lit_rlhf.checkpoint import FORMAT_VERSION
+from lit_rlhf.run.checkpoint import FORMAT_VERSION
 from tests import tiny
 from tests.harness import load, read_rows, run_cli, write_config, write_rows
 from tests.surface import MODULES

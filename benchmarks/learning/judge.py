@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from benchmarks.learning.task import Task
+from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.models.actor import Actor, Sampling
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.loading.pretrained import open_pretrained
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.scorer import load_scorer
-from lit_rlhf.seeding import derive_seed
 
 _ROWS_AT_ONCE = 64
 

@@ -48,7 +48,7 @@ def _best_seconds(product: Callable[[], object], device: str) -> float:
 
 
 if __name__ == "__main__":
-    from lit_rlhf.allocator import keep_freed_memory
+    from lit_rlhf.fast.allocator import keep_freed_memory
 
     keep_freed_memory()  # page faults in the output would lower the peak
     serve(measure)

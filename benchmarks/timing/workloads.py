@@ -99,7 +99,7 @@ def ragged_pairs(
 def real_pairs(tokenizer: Any, path: Path, longest: int) -> tuple[list[dict[str, Any]], float]:
     """A file's pairs of at most `longest` tokens in a fixed random order, and their share of all."""
     from lit_rlhf.data.reading import read_labels
-    from lit_rlhf.models.text import transcript
+    from lit_rlhf.records import transcript
 
     pairs = []
     for label in read_labels(path).records:

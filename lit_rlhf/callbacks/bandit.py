@@ -8,16 +8,13 @@ from typing import Any, Literal
 
 from lightning import Trainer
 
-from lit_rlhf import runs
 from lit_rlhf.callbacks.arms import Exp3, Features, VowpalCover, rescaled
 from lit_rlhf.callbacks.base import ReportCallback, require_policy, require_validation
 from lit_rlhf.callbacks.run_folder import RunFolder
-from lit_rlhf.errors import require, require_choice, require_range
-from lit_rlhf.files import replacing
-from lit_rlhf.imports import require_extra
-from lit_rlhf.seeding import derive_seed
-from lit_rlhf.strict_json import json_line
-from lit_rlhf.types import Report
+from lit_rlhf.common import json_line, replacing, require, require_choice, require_extra, require_range
+from lit_rlhf.common.seeding import derive_seed
+from lit_rlhf.records import Report
+from lit_rlhf.run import runs
 
 log = logging.getLogger("lit_rlhf")
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from lit_rlhf.errors import require
-from lit_rlhf.types import Report
+from lit_rlhf.common import require
+from lit_rlhf.records import Report
 
 
 class ReportCallback(Callback):

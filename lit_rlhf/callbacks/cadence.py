@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_rlhf.errors import require_range
+from lit_rlhf.common import require_range
 
 
 class Cadence:

@@ -11,12 +11,11 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
-from lit_rlhf import runs
 from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
 from lit_rlhf.callbacks.run_folder import RunFolder
-from lit_rlhf.records import Prompt
-from lit_rlhf.terminal import counted, one_line, printable
-from lit_rlhf.types import Evaluation, Report
+from lit_rlhf.common import counted, one_line, printable
+from lit_rlhf.records import Evaluation, Prompt, Report
+from lit_rlhf.run import runs
 
 log = logging.getLogger("lit_rlhf")
 

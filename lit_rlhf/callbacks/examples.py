@@ -8,11 +8,8 @@ from lightning import Trainer
 
 from lit_rlhf.callbacks.base import ReportCallback, require_policy
 from lit_rlhf.callbacks.cadence import Cadence
-from lit_rlhf.errors import require_choice, require_range
-from lit_rlhf.models.text import transcript
-from lit_rlhf.records import Example
-from lit_rlhf.terminal import one_line
-from lit_rlhf.types import Report, Sample
+from lit_rlhf.common import one_line, require_choice, require_range
+from lit_rlhf.records import Example, Report, Sample, transcript
 
 log = logging.getLogger("lit_rlhf")
 

@@ -6,9 +6,9 @@ from typing import Any
 from lightning import Trainer
 
 from lit_rlhf.callbacks.base import ReportCallback
-from lit_rlhf.distributed import local
-from lit_rlhf.errors import require_range
-from lit_rlhf.types import Report
+from lit_rlhf.common import require_range
+from lit_rlhf.models.sharding import local
+from lit_rlhf.records import Report
 
 log = logging.getLogger("lit_rlhf")
 

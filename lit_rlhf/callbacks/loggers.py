@@ -14,11 +14,8 @@ import yaml
 from lightning.fabric.loggers.logger import _DummyExperiment
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from lit_rlhf.errors import UserError, first_line
-from lit_rlhf.files import write_text
-from lit_rlhf.imports import require_extra
-from lit_rlhf.models.text import transcript
-from lit_rlhf.terminal import one_line
+from lit_rlhf.common import UserError, first_line, one_line, require_extra, write_text
+from lit_rlhf.records import transcript
 
 log = logging.getLogger("lit_rlhf")
 

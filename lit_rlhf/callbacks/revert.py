@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from lit_rlhf.callbacks.base import ReportCallback, improves, require_validation, scored_alike
 from lit_rlhf.callbacks.cadence import Cadence
-from lit_rlhf.errors import require_range
-from lit_rlhf.types import Report
+from lit_rlhf.common import require_range
+from lit_rlhf.records import Report
 
 log = logging.getLogger("lit_rlhf")
 

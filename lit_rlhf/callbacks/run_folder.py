@@ -8,19 +8,19 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from lit_rlhf import internals, runs
-from lit_rlhf.allocator import release_freed_memory
 from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
-from lit_rlhf.callbacks.journal import sample_row
 from lit_rlhf.callbacks.loggers import RunLogger
-from lit_rlhf.callbacks.signals import Interrupted, StopSignals
-from lit_rlhf.callbacks.store import RunStore
-from lit_rlhf.distributed import Ranks, ranks_of
-from lit_rlhf.errors import first_line, require, require_range
-from lit_rlhf.files import link, write_text
+from lit_rlhf.common import first_line, link, require, require_range, write_text
+from lit_rlhf.fast.allocator import release_freed_memory
 from lit_rlhf.models.export import export
 from lit_rlhf.models.loading.sources import Source
-from lit_rlhf.types import Report
+from lit_rlhf.records import Report
+from lit_rlhf.run import runs
+from lit_rlhf.run.journal import sample_row
+from lit_rlhf.run.signals import Interrupted, StopSignals
+from lit_rlhf.run.store import RunStore
+from lit_rlhf.training import internals
+from lit_rlhf.training.ranks import Ranks, ranks_of
 
 log = logging.getLogger("lit_rlhf")
 
@@ -210,7 +210,7 @@ class RunFolder(Checkpoint, ReportCallback):
     @staticmethod
     def _write_report(folder: Path) -> None:
         try:
-            from lit_rlhf.report.page import write_report  # matplotlib is slow to import
+            from lit_rlhf.run.report.page import write_report
 
             write_report([folder], folder / runs.REPORT)
         except Exception as error:  # the run is saved, and a page is not worth failing it for

@@ -6,8 +6,8 @@ from typing import Any
 from lightning import Trainer
 
 from lit_rlhf.callbacks.base import ReportCallback, require_policy
-from lit_rlhf.errors import require, require_range
-from lit_rlhf.types import Report
+from lit_rlhf.common import require, require_range
+from lit_rlhf.records import Report
 
 
 class Thermostat(ReportCallback):

@@ -4,8 +4,7 @@ import os
 import sys
 from importlib import import_module
 
-from lit_rlhf.errors import UserError
-from lit_rlhf.terminal import printable
+from lit_rlhf.common import UserError, printable
 
 # command: (its file, what it does)
 COMMANDS = {

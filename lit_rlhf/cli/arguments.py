@@ -3,9 +3,9 @@
 import argparse
 from typing import Any, NoReturn
 
+from lit_rlhf.common import UserError
 from lit_rlhf.data.reading import ReadOptions
 from lit_rlhf.data.values import truth_of
-from lit_rlhf.errors import UserError
 
 
 class _Parser(argparse.ArgumentParser):

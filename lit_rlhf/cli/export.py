@@ -4,8 +4,7 @@ from pathlib import Path
 
 from lit_rlhf.cli.arguments import command_parser
 from lit_rlhf.cli.quiet import quieten
-from lit_rlhf.errors import require
-from lit_rlhf.terminal import printable
+from lit_rlhf.common import printable, require
 
 
 def main(arguments: list[str]) -> None:

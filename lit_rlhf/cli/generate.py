@@ -7,11 +7,10 @@ from lit_rlhf.cli.arguments import add_read_options, command_parser, read_option
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
 from lit_rlhf.cli.responding import add_sampling_options, responses
+from lit_rlhf.common import printable, require_range
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.data.rows import Row
-from lit_rlhf.errors import require_range
 from lit_rlhf.records import Prompt
-from lit_rlhf.terminal import printable
 
 
 def main(arguments: list[str]) -> None:

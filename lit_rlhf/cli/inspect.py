@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
+from lit_rlhf.common import as_json, counted, one_line, printable, require_range
 from lit_rlhf.data.reading import Reading, read
 from lit_rlhf.data.rows import listed
 from lit_rlhf.data.split import prompt_key
 from lit_rlhf.data.writing import record_as_row
-from lit_rlhf.errors import require_range
 from lit_rlhf.records import Example, Label
-from lit_rlhf.strict_json import as_json
-from lit_rlhf.terminal import counted, one_line, printable
 
 _WIDTH = 100
 _MOST_RESPONSES_SHOWN = 10

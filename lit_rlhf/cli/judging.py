@@ -29,13 +29,13 @@ def load_judge(
     from lit_rlhf.models.loading.sources import Sources
     from lit_rlhf.rewards import Classifier, LearnedReward
     from lit_rlhf.rewards.calling import TrainerState
-    from lit_rlhf.rewards.panel import RewardPanel
+    from lit_rlhf.rewards.reward_set import RewardSet
 
     held = {"dtype": options.dtype, "quantize": options.quantize}
     if options.label is None:
-        panel = RewardPanel(LearnedReward(name, reads=options.reads, **held))
+        panel = RewardSet(LearnedReward(name, reads=options.reads, **held))
     else:
-        panel = RewardPanel(Classifier(name, label=options.label, reads=options.reads or "joined", **held))
+        panel = RewardSet(Classifier(name, label=options.label, reads=options.reads or "joined", **held))
     panel.load(Sources(options.trust_remote_code), choose_device(options.device))
     return lambda examples, texts: (
         panel.score(examples, texts, [[]] * len(texts), TrainerState()).values[:, 0].tolist()

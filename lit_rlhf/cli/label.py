@@ -17,13 +17,10 @@ from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct
 from lit_rlhf.cli.responding import add_sampling_options, responses
+from lit_rlhf.common import UserError, explaining_failure, json_line, printable, require, require_range
 from lit_rlhf.data.reading import FORMAT_VERSION, read_examples
 from lit_rlhf.data.split import prompt_key
-from lit_rlhf.errors import UserError, require, require_range
-from lit_rlhf.files import explaining_failure
 from lit_rlhf.records import Example
-from lit_rlhf.strict_json import json_line
-from lit_rlhf.terminal import printable
 
 Chooser = Callable[[Example, list[str]], dict[str, Any] | None]
 """Gives the fields that record a choice, or None to stop."""
@@ -139,7 +136,7 @@ def _judge(options: argparse.Namespace) -> Chooser:
 
 
 def _ask(example: Example, texts: list[str]) -> dict[str, Any] | None:
-    from lit_rlhf.models.text import transcript
+    from lit_rlhf.records import transcript
 
     print(printable(transcript(example.prompt)), end="\n\n")
     for number, text in enumerate(texts, 1):

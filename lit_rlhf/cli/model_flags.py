@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from lit_rlhf.errors import UserError, first_line
+from lit_rlhf.common import UserError, first_line
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:

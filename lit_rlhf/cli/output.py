@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.errors import require
-from lit_rlhf.files import replacing
-from lit_rlhf.strict_json import json_line
-from lit_rlhf.terminal import counted, printable
+from lit_rlhf.common import counted, json_line, printable, replacing, require
 
 
 def require_distinct(source: str | None, output: Path | None) -> None:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from lit_rlhf import runs
 from lit_rlhf.cli.arguments import command_parser
-from lit_rlhf.errors import require
-from lit_rlhf.terminal import printable
+from lit_rlhf.common import printable, require
+from lit_rlhf.run import runs
 
 
 def main(arguments: list[str]) -> None:
@@ -22,8 +21,8 @@ def main(arguments: list[str]) -> None:
     )
     options = parser.parse_args(arguments[1:])
 
-    from lit_rlhf.report.page import write_report
-    from lit_rlhf.report.reading import find_run
+    from lit_rlhf.run.report.page import write_report
+    from lit_rlhf.run.report.reading import find_run
 
     folders = [find_run(path.expanduser()) for path in options.runs]
     output = options.output or (folders[0] if len(folders) == 1 else Path()) / runs.REPORT

@@ -8,7 +8,7 @@ from dataclasses import replace
 from lit_rlhf.cli.arguments import switch
 from lit_rlhf.cli.model_flags import choose_device
 from lit_rlhf.cli.quiet import quieten
-from lit_rlhf.errors import require, require_range
+from lit_rlhf.common import require, require_range
 from lit_rlhf.records import Prompt
 
 
@@ -41,7 +41,7 @@ def responses(
 
     import torch
 
-    from lit_rlhf.allocator import keep_freed_memory
+    from lit_rlhf.fast.allocator import keep_freed_memory
     from lit_rlhf.models.actor import Sampling
     from lit_rlhf.models.families import actor_class, load_actor
     from lit_rlhf.models.generation import respond

@@ -7,8 +7,8 @@ from lit_rlhf.cli.arguments import add_read_options, command_parser, read_option
 from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
+from lit_rlhf.common import require_range
 from lit_rlhf.data.reading import read_examples
-from lit_rlhf.errors import require_range
 
 
 def main(arguments: list[str]) -> None:

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from lit_rlhf.common import first_line, import_object, require
 from lit_rlhf.data.formats.json_text import checked_row
 from lit_rlhf.data.rows import BadRow, Row
 from lit_rlhf.data.writing import record_as_row
-from lit_rlhf.errors import first_line, require
-from lit_rlhf.imports import import_object
 from lit_rlhf.records import Example, Label
 
 Converter = Callable[[Row], list[Row] | BadRow]

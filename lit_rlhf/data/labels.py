@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from lit_rlhf.common import require
 from lit_rlhf.data.module import SplitDataModule
 from lit_rlhf.data.reading import Reading, ReadOptions, read_labels
-from lit_rlhf.errors import require
 from lit_rlhf.records import Label
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from lightning import LightningDataModule
 
+from lit_rlhf.common import require, require_range
+from lit_rlhf.common.seeding import permutation, run_seed
 from lit_rlhf.data.order import StepBatches
 from lit_rlhf.data.reading import Reading, ReadOptions
 from lit_rlhf.data.split import prompt_key, split_by_prompt
-from lit_rlhf.distributed import Ranks, ranks_of
-from lit_rlhf.errors import require, require_range
-from lit_rlhf.seeding import permutation, run_seed
+from lit_rlhf.training.ranks import Ranks, ranks_of
 
 _SPLIT = "the split (data.val_size, data.test_size)"
 

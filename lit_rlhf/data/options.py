@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
 
-from lit_rlhf.errors import UserError, require, require_choice
+from lit_rlhf.common import UserError, require, require_choice
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "txt")
 

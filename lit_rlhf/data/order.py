@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from lit_rlhf.seeding import permutation
-from lit_rlhf.types import Batch
+from lit_rlhf.common.seeding import permutation
+from lit_rlhf.records import Batch
 
 
 class StepBatches:

@@ -6,12 +6,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from lit_rlhf.cells import cell, column_key
+from lit_rlhf.common import require, require_range
 from lit_rlhf.data.module import SplitDataModule
 from lit_rlhf.data.reading import Reading, ReadOptions, read_examples
 from lit_rlhf.data.rows import listed
-from lit_rlhf.errors import require, require_range
-from lit_rlhf.records import Example
+from lit_rlhf.records import Example, cell, column_key
 from lit_rlhf.rewards.references import texts_in
 
 _REFERENCE_COLUMNS = ("references", "reference", "summaries", "summary", "target")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from lit_rlhf.common import UserError, as_json, require
 from lit_rlhf.data.converting import Converter, load_converter
 from lit_rlhf.data.formats.sources import Source, open_table
 from lit_rlhf.data.layouts.choosing import Wanted, choose_layout, expected_columns
@@ -16,9 +17,7 @@ from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.result import Reading
 from lit_rlhf.data.rows import BadRow, Row, Skip, Table, with_plain_keys
 from lit_rlhf.data.values import is_blank, shown
-from lit_rlhf.errors import UserError, require
 from lit_rlhf.records import Example, Label
-from lit_rlhf.strict_json import as_json
 
 __all__ = ["FORMAT_VERSION", "ReadOptions", "Reading", "Source", "read", "read_examples", "read_labels"]
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
+from lit_rlhf.common import as_json, counted, one_line
 from lit_rlhf.data.rows import Row
 from lit_rlhf.data.writing import record_as_row
 from lit_rlhf.records import Example, Label
-from lit_rlhf.strict_json import as_json
-from lit_rlhf.terminal import counted, one_line
 
 Record = TypeVar("Record", Example, Label)
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from lit_rlhf.cells import column_key
-from lit_rlhf.records import Prompt
-from lit_rlhf.terminal import one_line
+from lit_rlhf.common import one_line
+from lit_rlhf.records import Prompt, column_key
 
 MAX_ROW_CHARACTERS = 10_000_000
 MAX_NESTING = 50

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 from typing import TypeVar
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
 from lit_rlhf.records import Example, Label, Prompt
 
 Record = TypeVar("Record", Example, Label)

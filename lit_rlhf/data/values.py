@@ -7,10 +7,9 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from lit_rlhf.cells import spelled_list
+from lit_rlhf.common import one_line
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, is_too_deep, with_plain_keys
-from lit_rlhf.records import Message, Prompt
-from lit_rlhf.terminal import one_line
+from lit_rlhf.records import Message, Prompt, spelled_list
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 _TRUTHS = {

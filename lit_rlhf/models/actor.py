@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.errors import UserError, require, require_choice, require_range
-from lit_rlhf.models.text import Side, chat_ids, shorten, text_ids, transcript
-from lit_rlhf.records import Prompt
-from lit_rlhf.types import ActorOutput, Context, Rollout
+from lit_rlhf.common import UserError, require, require_choice, require_range
+from lit_rlhf.models.text import Side, chat_ids, shorten, text_ids
+from lit_rlhf.records import Prompt, transcript
+from lit_rlhf.records.rollout import ActorOutput, Context, Rollout
 
 DEFAULT_PROMPT_TOKENS = 512
 

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
+from lit_rlhf.fast.cache import grow_in_place
+from lit_rlhf.fast.compiled import StaticDecoder, StaticSteps
+from lit_rlhf.fast.head import Reading, read
+from lit_rlhf.fast.packing import Packer, additive_mask, plain_layout
+from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
-from lit_rlhf.models.fast.cache import grow_in_place
-from lit_rlhf.models.fast.compiled import StaticDecoder, StaticSteps
-from lit_rlhf.models.fast.head import Reading, read
-from lit_rlhf.models.fast.packing import Packer, additive_mask, padded_inputs, plain_layout
 from lit_rlhf.models.text import context_length, text_ids
-from lit_rlhf.types import Context, Rollout
+from lit_rlhf.records.rollout import Context, Rollout
 
 # How much of the prompt a response is read behind, so that its first space survives (de)tokenising.
 _LEAD_TOKENS = 4

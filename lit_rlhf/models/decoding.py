@@ -8,17 +8,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
+from lit_rlhf.fast.head import Reading, is_fusable, read, score_actions
+from lit_rlhf.fast.kernels import packed_weights
+from lit_rlhf.fast.packing import agree
+from lit_rlhf.fast.shortcuts import sparse_tied_lookups
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.fast.head import Reading, is_fusable, read, score_actions
-from lit_rlhf.models.fast.kernels import packed_weights
-from lit_rlhf.models.fast.packing import agree
-from lit_rlhf.models.fast.shortcuts import sparse_tied_lookups
 from lit_rlhf.models.loading.adapting import adapter_of
 from lit_rlhf.models.stopping import completes_stop_string, end_tokens
 from lit_rlhf.models.text import text_ids
-from lit_rlhf.types import Context, Rollout
+from lit_rlhf.records.rollout import Context, Rollout
 
 # Asking a GPU which rows have finished stalls it, so it is asked only this often.
 CPU_CHECK_EVERY, DEVICE_CHECK_EVERY = 1, 8

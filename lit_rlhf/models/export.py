@@ -11,15 +11,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, GenerationConfig
 
-from lit_rlhf.checkpoint import KEY, read_checkpoint
-from lit_rlhf.errors import require
-from lit_rlhf.files import replacing_folder
+from lit_rlhf.common import replacing_folder, require
 from lit_rlhf.models.families import actor_class
 from lit_rlhf.models.loading.lora import NOTES, write_adapter
 from lit_rlhf.models.loading.pretrained import SETTINGS_VERSION, Pretrained, open_pretrained, open_stored
 from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.loading.sources import Source
 from lit_rlhf.models.scorer import ScorerSettings, load_scorer
+from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
 _CARD = """---
 library_name: {library}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.models.auto import modeling_auto
 
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.common import UserError, require
 from lit_rlhf.models.actor import Actor, ActorSettings
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.loading.pretrained import Pretrained

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from lit_rlhf.errors import require, require_range
+from lit_rlhf.common import require, require_range
+from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.models.actor import Actor, Sampling
 from lit_rlhf.records import Prompt
-from lit_rlhf.seeding import derive_seed
 
 
 def respond(

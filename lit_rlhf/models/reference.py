@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from lit_rlhf.distributed import local, placed_like
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.families import build_actor, require_same_actions
 from lit_rlhf.models.loading.adapting import adapter_of, fill, supplied, switched_off
 from lit_rlhf.models.loading.lora import file_key, shape_of
 from lit_rlhf.models.loading.pretrained import Pretrained
-from lit_rlhf.types import ActorOutput, Rollout
+from lit_rlhf.models.sharding import local, placed_like
+from lit_rlhf.records.rollout import ActorOutput, Rollout
 
 
 class SharedReference:

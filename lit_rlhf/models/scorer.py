@@ -11,22 +11,16 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from lit_rlhf.errors import UserError, require_choice, require_range
-from lit_rlhf.models.fast.packing import Packer, agree, pad_right, padded_inputs
-from lit_rlhf.models.fast.passes import in_passes
-from lit_rlhf.models.fast.shortcuts import last_mlp_only_at
+from lit_rlhf.common import UserError, require_choice, require_range
+from lit_rlhf.fast.packing import Packer, agree
+from lit_rlhf.fast.passes import in_passes
+from lit_rlhf.fast.shortcuts import last_mlp_only_at
+from lit_rlhf.functional.padding import pad_right, padded_inputs
+from lit_rlhf.models.layers import blocks
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
-from lit_rlhf.models.text import (
-    chat_ids,
-    cut_text,
-    join,
-    reading_limit,
-    shorten,
-    text_ids,
-    transcript,
-)
-from lit_rlhf.records import Prompt
+from lit_rlhf.models.text import chat_ids, cut_text, reading_limit, shorten, text_ids
+from lit_rlhf.records import Prompt, join, transcript
 
 Reads = Literal["response", "joined", "pair", "chat"]
 
@@ -139,7 +133,7 @@ class Scorer(nn.Module):
         return self.model.score(self._hidden_at(inputs, last, self.skips_mlp)).float()
 
     def _hidden_at(self, inputs: dict[str, Tensor], positions: Tensor, skip: bool) -> Tensor:
-        with last_mlp_only_at(self.model, positions) if skip else nullcontext():
+        with last_mlp_only_at(blocks(self.model)[-1], positions) if skip else nullcontext():
             hidden = self.model.base_model(**inputs, use_cache=False)[0]
         return hidden.flatten(0, 1).index_select(0, positions)
 

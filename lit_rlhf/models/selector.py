@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForTokenClassification
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
 from lit_rlhf.functional.logprobs import logprobs_from_logits
+from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.fast.packing import padded_inputs
 from lit_rlhf.models.text import context_length
 from lit_rlhf.records import Prompt
-from lit_rlhf.types import Context, Rollout
+from lit_rlhf.records.rollout import Context, Rollout
 
 LABELS = {0: "DROP", 1: "KEEP"}
 _WORD = re.compile(r"\S+")

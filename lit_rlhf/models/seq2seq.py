@@ -9,14 +9,15 @@ from torch import Tensor
 from transformers import AutoModelForSeq2SeqLM
 from transformers.modeling_outputs import BaseModelOutput
 
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.common import UserError, require
+from lit_rlhf.fast.cache import grow_in_place
+from lit_rlhf.fast.head import Reading
+from lit_rlhf.fast.packing import additive_mask, has_only_full_attention
+from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.actor import ActorSettings, distinct
 from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
-from lit_rlhf.models.fast.cache import grow_in_place
-from lit_rlhf.models.fast.head import Reading
-from lit_rlhf.models.fast.packing import additive_mask, has_only_full_attention, padded_inputs
 from lit_rlhf.models.text import context_length
-from lit_rlhf.types import Context, Rollout
+from lit_rlhf.records.rollout import Context, Rollout
 
 
 def _encode(model: Any, prompts: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:

@@ -4,23 +4,10 @@ from typing import Any, Literal
 
 from jinja2 import TemplateError
 
-from lit_rlhf.errors import UserError
+from lit_rlhf.common import UserError
 from lit_rlhf.records import Message, Prompt
 
 Side = Literal["start", "end"]
-
-
-def transcript(prompt: Prompt) -> str:
-    """A prompt as plain text, for a model that has no chat template."""
-    if isinstance(prompt, str):
-        return prompt
-    turns = [f"{message['role'].capitalize()}: {message['content']}" for message in prompt]
-    return "\n\n".join([*turns, "Assistant:"])
-
-
-def join(prompt: Prompt, response: str) -> str:
-    """Prompt and response as one text. A plain prompt is continued as it stands."""
-    return prompt + response if isinstance(prompt, str) else f"{transcript(prompt)} {response.lstrip()}"
 
 
 def text_ids(tokenizer: Any, text: str, *, special: bool = True) -> list[int]:

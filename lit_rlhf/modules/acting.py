@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lit_rlhf.errors import require, require_range
+from lit_rlhf.common import require, require_range
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.generation import respond
@@ -18,7 +18,7 @@ from lit_rlhf.models.text import Side
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.modules.engine import Opener
 from lit_rlhf.records import Example, Prompt
-from lit_rlhf.types import ActorOutput, Context, Rollout
+from lit_rlhf.records.rollout import ActorOutput, Context, Rollout
 
 
 class ActorModule(TuningModule):

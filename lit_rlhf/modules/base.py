@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from lit_rlhf import internals
-from lit_rlhf.allocator import release_freed_memory
-from lit_rlhf.errors import require, require_range
+from lit_rlhf.common import require, require_range
+from lit_rlhf.common.seeding import run_seed, seed_globals
+from lit_rlhf.fast.allocator import release_freed_memory
 from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.modules.resumable import Resumable
 from lit_rlhf.modules.resuming import require_same_on_all_ranks
-from lit_rlhf.seeding import run_seed, seed_globals
-from lit_rlhf.types import Batch, Evaluation, Report
+from lit_rlhf.records import Batch, Evaluation, Report
+from lit_rlhf.training import internals
 
 _SCORING_OPTIONS = (
     *(field.name for field in fields(ActorSettings)),

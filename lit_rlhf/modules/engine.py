@@ -15,27 +15,20 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_rlhf import internals
-from lit_rlhf.allocator import keep_freed_memory
-from lit_rlhf.checkpoint_io import SafeCheckpointIO
-from lit_rlhf.distributed import MicroBatch, Ranks, ranks_of
-from lit_rlhf.errors import require, require_choice, require_range
+from lit_rlhf.common import require, require_choice, require_range
+from lit_rlhf.fast.allocator import keep_freed_memory
 from lit_rlhf.models.loading.adapting import require_continuable
 from lit_rlhf.models.loading.lora import lora_options
 from lit_rlhf.models.loading.pretrained import Pretrained, open_pretrained
 from lit_rlhf.models.loading.quantization import Quantize, quantized_layers, require_quantize
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.sharding import checkpoint_blocks, shard
-from lit_rlhf.modules.optimization import (
-    Schedule,
-    build_optimizer,
-    clip_by_norm,
-    optimizer_class,
-    rate_factor,
-)
-from lit_rlhf.modules.preflight import check_trainer
 from lit_rlhf.modules.resuming import require_same_weights
-from lit_rlhf.strategy import FSDP2Strategy
+from lit_rlhf.training import internals
+from lit_rlhf.training.optimizers import Schedule, build_optimizer, clip_by_norm, optimizer_class, rate_factor
+from lit_rlhf.training.plugins import FSDP2Strategy, SafeCheckpointIO
+from lit_rlhf.training.preflight import check_trainer
+from lit_rlhf.training.ranks import MicroBatch, Ranks, ranks_of
 
 T = TypeVar("T")
 Opener = Callable[[str], Pretrained]

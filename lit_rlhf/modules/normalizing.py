@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
+from lit_rlhf.common.seeding import derive_seed, permutation
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.loading.pretrained import open_pretrained
-from lit_rlhf.seeding import derive_seed, permutation
 
 if TYPE_CHECKING:
     from lit_rlhf.modules.reward_model import RewardModel

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.modules.policy import Scored
-from lit_rlhf.types import Batch, Rollout, Scores, stack_rows
+from lit_rlhf.records import Batch
+from lit_rlhf.records.rollout import Rollout, Scores, stack_rows
 
 if TYPE_CHECKING:
     from lit_rlhf.modules.ppo import PPOPolicy

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require, require_choice, require_range
+from lit_rlhf.common import require, require_choice, require_range
+from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.functional.kl import adapted_kl_coef, sequence_kl
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.loading.pretrained import open_pretrained
 from lit_rlhf.models.reference import SharedReference, load_reference
 from lit_rlhf.modules.acting import ActorModule
-from lit_rlhf.records import Example
+from lit_rlhf.records import Batch, Controls, Evaluation, Example, Sample
+from lit_rlhf.records.rollout import Rollout, Scores
 from lit_rlhf.rewards.calling import TrainerState
 from lit_rlhf.rewards.mix import Mix, mix_scores
-from lit_rlhf.rewards.panel import RewardPanel
 from lit_rlhf.rewards.reward import Reward, as_list, to_spec
-from lit_rlhf.seeding import derive_seed
-from lit_rlhf.types import Batch, Controls, Evaluation, Rollout, Sample, Scores
+from lit_rlhf.rewards.reward_set import RewardSet
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Frozen:
     """Not a module, so that what it holds is no part of the policy."""
 
     reference: Actor | SharedReference | None = None
-    panel: RewardPanel | None = None
+    panel: RewardSet | None = None
 
 
 class Policy(ActorModule):
@@ -111,9 +111,9 @@ class Policy(ActorModule):
         self._frozen = _Frozen()
 
     @property
-    def panel(self) -> RewardPanel:
+    def panel(self) -> RewardSet:
         if self._frozen.panel is None:
-            self._frozen.panel = RewardPanel(self._reward_specs)
+            self._frozen.panel = RewardSet(self._reward_specs)
         return self._frozen.panel
 
     @property

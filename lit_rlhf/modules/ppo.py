@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rlhf.distributed import even_split
-from lit_rlhf.errors import require, require_range
+from lit_rlhf.common import require, require_range
+from lit_rlhf.common.seeding import permutation
 from lit_rlhf.functional.advantages import gae, group_advantages, token_rewards
 from lit_rlhf.functional.kl import approximate_kl
 from lit_rlhf.functional.losses import clipped_policy_loss, clipped_value_loss
@@ -20,8 +20,9 @@ from lit_rlhf.models.critic import load_critic
 from lit_rlhf.modules.engine import Opener
 from lit_rlhf.modules.offline import OfflineCorpus
 from lit_rlhf.modules.policy import Policy, Scored
-from lit_rlhf.seeding import permutation
-from lit_rlhf.types import Batch, Rollout
+from lit_rlhf.records import Batch
+from lit_rlhf.records.rollout import Rollout
+from lit_rlhf.training.ranks import even_split
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from lit_rlhf import internals
-from lit_rlhf.checkpoint import FORMAT_VERSION, KEY
-from lit_rlhf.distributed import gathered, placed_like, stash
-from lit_rlhf.errors import require, require_known_format
+from lit_rlhf.common import require, require_known_format
 from lit_rlhf.models.loading.adapting import adapter_of
 from lit_rlhf.models.loading.lora import shape_of
 from lit_rlhf.models.loading.model_files import model_files
 from lit_rlhf.models.loading.pretrained import open_stored
+from lit_rlhf.models.sharding import gathered, placed_like, stash
 from lit_rlhf.modules.engine import Engine
 from lit_rlhf.modules.resuming import require_same_run, require_same_weights
+from lit_rlhf.run.checkpoint import FORMAT_VERSION, KEY
+from lit_rlhf.training import internals
 
 
 class Resumable(Engine):

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.common import UserError, require
 
 _ADVICE = "Restore it, or start a new run from these weights with --model.pretrained."
 

@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require, require_range
+from lit_rlhf.common import require, require_range
 from lit_rlhf.models.scorer import Reads, Scorer, ScorerSettings, load_scorer
 from lit_rlhf.models.sharding import unsharded
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.modules.engine import Opener
 from lit_rlhf.modules.judging import EncodedLabel, label_metrics, label_scale
 from lit_rlhf.modules.normalizing import Rows, draw_references, fit_scale, raw_moments
-from lit_rlhf.modules.optimization import Schedule
-from lit_rlhf.records import Label, Prompt
-from lit_rlhf.types import Batch, Evaluation, Sample
+from lit_rlhf.records import Batch, Evaluation, Label, Prompt, Sample
+from lit_rlhf.training.optimizers import Schedule
 
 
 class RewardModel(TuningModule):

@@ -6,11 +6,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import require, require_choice
+from lit_rlhf.common import require, require_choice
 from lit_rlhf.functional.advantages import Baseline, group_advantages
 from lit_rlhf.functional.masked import masked_sum
 from lit_rlhf.modules.policy import Policy, Scored
-from lit_rlhf.types import Batch, Rollout
+from lit_rlhf.records import Batch
+from lit_rlhf.records.rollout import Rollout
 
 Aggregate = Literal["mean", "max"]
 # Cached decoding and a full pass round differently, so a policy seems this far from itself at most, in nats.

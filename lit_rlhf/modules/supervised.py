@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
 from lit_rlhf.modules.acting import ActorModule
-from lit_rlhf.records import Example
-from lit_rlhf.types import Batch, Evaluation, Rollout, Sample
+from lit_rlhf.records import Batch, Evaluation, Example, Sample
+from lit_rlhf.records.rollout import Rollout
 
 _SHOWN_RESPONSES = 8
 

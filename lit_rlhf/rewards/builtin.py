@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.options import require_options
 from lit_rlhf.rewards.pool import ModelPool

@@ -10,12 +10,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.errors import UserError, first_line, require
-from lit_rlhf.models.text import transcript
-from lit_rlhf.records import Prompt
+from lit_rlhf.common import UserError, first_line, one_line, require
+from lit_rlhf.records import Prompt, transcript
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.reward import Reward
-from lit_rlhf.terminal import one_line
 
 PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)

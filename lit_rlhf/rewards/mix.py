@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lit_rlhf.errors import UserError
+from lit_rlhf.common import UserError
 from lit_rlhf.rewards.reward import Reward
 
 Mix = Literal["sum", "mean", "product", "logsum"]

@@ -7,8 +7,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from lit_rlhf.errors import require
-from lit_rlhf.terminal import one_line
+from lit_rlhf.common import one_line, require
 
 Positive = Annotated[float, "above 0"]
 Count = Annotated[int, "above 0"]

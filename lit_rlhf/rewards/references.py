@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lit_rlhf.cells import spelled_list
-from lit_rlhf.records import Prompt
+from lit_rlhf.records import Prompt, spelled_list
 
 
 def source_text(prompt: Prompt) -> str:

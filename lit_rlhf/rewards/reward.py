@@ -13,8 +13,7 @@ from typing import Any, Literal
 
 from jsonargparse import Namespace
 
-from lit_rlhf.errors import UserError, first_line, require, require_choice
-from lit_rlhf.imports import import_object
+from lit_rlhf.common import UserError, first_line, import_object, require, require_choice
 from lit_rlhf.rewards.built_ins.learned import LearnedReward
 from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
 

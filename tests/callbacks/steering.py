@@ -8,9 +8,9 @@ from lightning.pytorch.callbacks import Checkpoint
 
 import lit_rlhf
 from lit_rlhf.callbacks import BanditRewardWeights, ReportCallback
-from lit_rlhf.distributed import Ranks
+from lit_rlhf.records import Controls, Evaluation, Report
 from lit_rlhf.rewards import Reward
-from lit_rlhf.types import Controls, Evaluation, Report
+from lit_rlhf.training.ranks import Ranks
 from tests import tiny
 from tests.harness import untimed
 

@@ -7,8 +7,8 @@ import torch
 
 from lit_rlhf import SupervisedPolicy, UserError
 from lit_rlhf.callbacks import ReportCallback, RevertToBest, RunFolder
+from lit_rlhf.records import Controls
 from lit_rlhf.rewards import Reward
-from lit_rlhf.types import Controls
 from tests import tiny
 from tests.callbacks.steering import Scripted, data, mood, policy
 from tests.harness import assert_same_run, fit, load, read_rows

@@ -14,7 +14,7 @@ import yaml
 from lit_rlhf import PPOPolicy, UserError
 from lit_rlhf.cli.training.lightning import TrainingCLI
 from lit_rlhf.cli.training.plan import make_plan
-from lit_rlhf.report.reading import read_runs
+from lit_rlhf.run.report.reading import read_runs
 from tests import tiny
 from tests.harness import Job, assert_same_run, cli_job, cli_main, load, read_rows, run_cli, write_rows
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from lit_rlhf.cli import run
+from lit_rlhf.common import UserError
 from lit_rlhf.data.reading import ReadOptions, read
-from lit_rlhf.errors import UserError
 
 PAIRS = "q,a,b,winner\nTea?,Yes,No,A\nRain?,Yes,Maybe,same\nSnow?,No,Later,B\nSun?,Yes,No,C\n"
 COLUMNS = "{prompt: q, responses: [a, b], best: winner, values: {A: first, B: second, same: tie}}"

@@ -10,7 +10,7 @@ from pytest import approx
 
 from lit_rlhf import PromptDataModule, UserError
 from lit_rlhf.cli.training.results import write_test
-from lit_rlhf.types import Evaluation, Sample
+from lit_rlhf.records import Evaluation, Sample
 from tests import tiny
 from tests.harness import load, read_rows, run_cli, write_config, write_rows
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from lit_rlhf.common import UserError
 from lit_rlhf.data.reading import ReadOptions, read_examples, read_labels
-from lit_rlhf.errors import UserError
 from lit_rlhf.records import Example, Label
 
 AB = {"q": "p", "A": "a", "B": "b"}

@@ -12,12 +12,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from lit_rlhf.common import UserError, as_json
 from lit_rlhf.data.reading import ReadOptions, read
 from lit_rlhf.data.split import split_by_prompt
 from lit_rlhf.data.writing import record_as_row
-from lit_rlhf.errors import UserError
 from lit_rlhf.records import Label
-from lit_rlhf.strict_json import as_json
 
 pytestmark = pytest.mark.timeout(300)
 seeded = settings(

@@ -7,9 +7,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from lit_rlhf.common import UserError
 from lit_rlhf.data.reading import ReadOptions, read_examples, read_labels
 from lit_rlhf.data.rows import MAX_NESTING, MAX_ROW_CHARACTERS
-from lit_rlhf.errors import UserError
 from lit_rlhf.records import Example, Label
 
 ROWS = [

@@ -2,8 +2,7 @@ import sys
 
 import pytest
 
-from lit_rlhf.errors import UserError
-from lit_rlhf.imports import import_object
+from lit_rlhf.common import UserError, import_object
 
 
 @pytest.fixture(autouse=True)

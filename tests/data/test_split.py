@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from lit_rlhf.common import UserError
 from lit_rlhf.data.split import prompt_key, split_by_prompt
-from lit_rlhf.errors import UserError
 from lit_rlhf.records import Example
 
 

@@ -6,16 +6,17 @@ from torch.distributions import Categorical
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_rlhf.functional import logprobs
-from lit_rlhf.functional.logprobs import fused_logprobs, logprobs_from_logits
+from lit_rlhf.fast import fused_head
+from lit_rlhf.fast.fused_head import fused_logprobs
+from lit_rlhf.functional.logprobs import logprobs_from_logits
 
 
 @pytest.mark.parametrize("keep", [0, 6 * 128, 2**25], ids=["recomputed", "partly", "kept"])
 @pytest.mark.parametrize("temperature", [1.0, 0.5])
 @pytest.mark.parametrize("shares", [(1, 0), (0, 1), (1, 0.3)], ids=["logprobs", "entropy", "both"])
 def test_the_fused_head_equals_torchs_distribution(keep, temperature, shares, monkeypatch):
-    monkeypatch.setattr(logprobs, "KEEP_ELEMENTS", keep)
-    monkeypatch.setattr(logprobs, "_BLOCK_ELEMENTS", {"cpu": 1})  # blocks of 128, 128 and 44
+    monkeypatch.setattr(fused_head, "KEEP_ELEMENTS", keep)
+    monkeypatch.setattr(fused_head, "_BLOCK_ELEMENTS", {"cpu": 1})  # blocks of 128, 128 and 44
     torch.manual_seed(0)
     inputs = hidden, weight, bias = [
         torch.randn(shape, requires_grad=True) for shape in [(6, 4), (300, 4), (300,)]

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from lit_rlhf.functional import products
+from lit_rlhf.fast import products
 
 pytestmark = pytest.mark.skipif(not products.suits_onednn(torch.empty(512, 512)), reason="needs oneDNN")
 

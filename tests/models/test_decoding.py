@@ -9,7 +9,7 @@ from lit_rlhf import UserError
 from lit_rlhf.models import decoding
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.stopping import completes_stop_string
-from lit_rlhf.types import Context
+from lit_rlhf.records.rollout import Context
 from tests import tiny
 
 CHAT = "{% for m in messages %}{{ m.content }} {{ '<unk> ' if m.role == 'assistant' else '. ' }}{% endfor %}"

@@ -7,11 +7,11 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_rlhf import PromptDataModule, SCSTPolicy
-from lit_rlhf.errors import UserError
+from lit_rlhf.common import UserError
+from lit_rlhf.fast import cache
+from lit_rlhf.fast.compiled import StaticSteps
 from lit_rlhf.models import decoding
 from lit_rlhf.models.actor import Sampling
-from lit_rlhf.models.fast import cache
-from lit_rlhf.models.fast.compiled import StaticSteps
 from lit_rlhf.models.loading.pretrained import open_pretrained
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.scorer import load_scorer

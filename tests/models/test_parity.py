@@ -5,7 +5,7 @@ import torch
 import transformers
 from torch.testing import assert_close
 
-from lit_rlhf.functional import products
+from lit_rlhf.fast import products
 from lit_rlhf.models.actor import Sampling
 from tests import tiny
 

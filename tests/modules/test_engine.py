@@ -8,8 +8,9 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch.testing import assert_close
 
-from lit_rlhf import PPOPolicy, PromptDataModule, SupervisedPolicy, UserError, internals
-from lit_rlhf.modules.optimization import rate_factor
+from lit_rlhf import PPOPolicy, PromptDataModule, SupervisedPolicy, UserError
+from lit_rlhf.training import internals
+from lit_rlhf.training.optimizers import rate_factor
 from tests import tiny
 from tests.harness import Gradients, fit, kept_in, load, make_trainer
 from tests.probes import clipped_step

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from lit_rlhf import PromptDataModule, SCSTPolicy, UserError
 from lit_rlhf.modules.policy import Scored
-from lit_rlhf.types import Rollout
+from lit_rlhf.records.rollout import Rollout
 from tests import tiny
 from tests.harness import Gradients, fit
 

@@ -1,7 +1,7 @@
 import pytest
 
-from lit_rlhf.report.findings import findings
-from lit_rlhf.report.reading import Run
+from lit_rlhf.run.report.findings import findings
+from lit_rlhf.run.report.reading import Run
 
 HEALTHY = {
     "train/reward": [0.1, 0.3, 0.5, 0.6, 0.7],

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 from lit_rlhf import UserError
-from lit_rlhf.report import page
-from lit_rlhf.report.reading import Run
+from lit_rlhf.run.report import page
+from lit_rlhf.run.report.reading import Run
 from tests.cases import write_case
 from tests.harness import read_rows, run_cli, write_rows
 
@@ -160,5 +160,5 @@ def test_mistakes_are_named(arguments, files, message):
 
 
 def test_the_command_does_not_wait_for_torch():
-    code = "import sys, lit_rlhf.cli.report, lit_rlhf.report.page; sys.exit('torch' in sys.modules)"
+    code = "import sys, lit_rlhf.cli.report, lit_rlhf.run.report.page; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

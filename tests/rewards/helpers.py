@@ -5,7 +5,7 @@ import torch
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.records import Example
 from lit_rlhf.rewards.calling import TrainerState
-from lit_rlhf.rewards.panel import RewardPanel
+from lit_rlhf.rewards.reward_set import RewardSet
 
 CHAT = [
     {"role": "system", "content": "so so"},
@@ -16,7 +16,7 @@ CHAT = [
 
 
 def loaded(rewards, columns=()):
-    panel = RewardPanel(rewards)
+    panel = RewardSet(rewards)
     panel.use_columns(columns)
     panel.load(Sources(), torch.device("cpu"))
     return panel

@@ -10,8 +10,8 @@ import pytest
 
 from lit_rlhf import UserError, rewards
 from lit_rlhf.rewards import Length, RequiredWords, Reward
-from lit_rlhf.rewards.panel import RewardPanel
 from lit_rlhf.rewards.reward import from_spec, to_spec
+from lit_rlhf.rewards.reward_set import RewardSet
 from tests import tiny
 from tests.rewards.helpers import score
 
@@ -132,12 +132,12 @@ def test_keys_and_defaults(key, name, options):
 )
 def test_a_wrong_option_is_named_before_anything_loads(spec, message):
     with pytest.raises(UserError, match=message):
-        RewardPanel(spec)
+        RewardSet(spec)
 
 
 def test_a_loaded_model_is_not_a_reward():
     with pytest.raises(UserError, match="name the folder"):
-        RewardPanel(tiny.make_model("gpt2"))
+        RewardSet(tiny.make_model("gpt2"))
 
 
 def test_a_function_from_a_notebook_is_found_again(monkeypatch):

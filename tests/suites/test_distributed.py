@@ -10,7 +10,7 @@ import transformers
 from torch.testing import assert_close
 
 from lit_rlhf import PPOPolicy
-from lit_rlhf.distributed import Ranks
+from lit_rlhf.training.ranks import Ranks
 from tests import probes, tiny
 from tests.cases import config_of, write_case
 from tests.harness import (

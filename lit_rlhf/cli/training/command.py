@@ -4,12 +4,12 @@ import logging
 import os
 import sys
 
-from lit_rlhf import runs
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.cli.training.help import help_text
 from lit_rlhf.cli.training.options import MODULES
 from lit_rlhf.cli.training.plan import Plan, make_plan
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.common import UserError, require
+from lit_rlhf.run import runs
 
 _LAUNCHER = "LIT_RLHF_LAUNCHER"
 
@@ -30,8 +30,8 @@ def main(arguments: list[str]) -> None:
         "Add --ckpt_path best, or choose another --run_dir.",
     )
 
-    from lit_rlhf.callbacks.signals import Interrupted
     from lit_rlhf.cli.training.lightning import TrainingCLI
+    from lit_rlhf.run.signals import Interrupted
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -7,9 +7,8 @@ from typing import Any
 
 import yaml
 
-from lit_rlhf import runs
-from lit_rlhf.errors import UserError, require
-from lit_rlhf.imports import make_importable
+from lit_rlhf.common import UserError, make_importable, require
+from lit_rlhf.run import runs
 
 _PACKAGE = Path(__file__).parents[2]
 # Inside the package once installed, and beside it in a checkout.

@@ -14,7 +14,6 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_rlhf
-from lit_rlhf import runs
 from lit_rlhf.callbacks import Console, RunFolder
 from lit_rlhf.cli.training.configs import join_flags
 from lit_rlhf.cli.training.options import (
@@ -28,11 +27,11 @@ from lit_rlhf.cli.training.parser import Parser
 from lit_rlhf.cli.training.plan import Plan
 from lit_rlhf.cli.training.recall import changes
 from lit_rlhf.cli.training.results import require_room_for_test, show_evaluation, write_test
-from lit_rlhf.errors import UserError, first_line, require
-from lit_rlhf.imports import import_object
+from lit_rlhf.common import UserError, first_line, import_object, require
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.rewards.reward import as_list
-from lit_rlhf.strategy import FSDP2Strategy
+from lit_rlhf.run import runs
+from lit_rlhf.training.plugins import FSDP2Strategy
 
 
 def _module_class(name: str) -> type[TuningModule]:

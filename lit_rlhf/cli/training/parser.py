@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
-from lit_rlhf.errors import UserError
+from lit_rlhf.common import UserError
 
 _UNKNOWN = re.compile(
     r"[Uu]nrecognized arguments: --([\w.]+)"

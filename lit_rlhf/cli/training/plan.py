@@ -6,11 +6,10 @@ from typing import Any
 
 import yaml
 
-from lit_rlhf import runs
 from lit_rlhf.cli.training.configs import Config, Flag, read_config, shipped_names, split_flags
 from lit_rlhf.cli.training.recall import remembered, resumed_configs
-from lit_rlhf.errors import UserError, require
-from lit_rlhf.imports import make_importable
+from lit_rlhf.common import UserError, make_importable, require
+from lit_rlhf.run import runs
 
 
 @dataclass
@@ -90,7 +89,7 @@ def _find_run(plan: Plan) -> None:
 
 
 def _recall(plan: Plan, path: Path) -> None:
-    from lit_rlhf.checkpoint import KEY, read_checkpoint
+    from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
     checkpoint = read_checkpoint(path)
     plan.pins = checkpoint[KEY]["sources"]

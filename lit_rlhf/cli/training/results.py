@@ -7,14 +7,21 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lit_rlhf import runs
-from lit_rlhf.callbacks.journal import Journal, sample_row
-from lit_rlhf.errors import require
-from lit_rlhf.files import explaining_failure, replacing, write_text
+from lit_rlhf.common import (
+    as_json,
+    counted,
+    explaining_failure,
+    json_line,
+    one_line,
+    printable,
+    replacing,
+    require,
+    write_text,
+)
+from lit_rlhf.records import Evaluation, Sample
 from lit_rlhf.rewards.statistics import Estimate, summarize, text_figures
-from lit_rlhf.strict_json import as_json, json_line
-from lit_rlhf.terminal import counted, one_line, printable
-from lit_rlhf.types import Evaluation, Sample
+from lit_rlhf.run import runs
+from lit_rlhf.run.journal import Journal, sample_row
 
 FORMAT_VERSION = 1
 # The module's own metrics that are worth a line beside the estimates.
@@ -67,7 +74,10 @@ def write_test(
     if step is not None:
         means = {name: estimate.mean for name, estimate in estimates.items()} | evaluation.metrics
         Journal(folder / runs.METRICS).append([{"step": step} | {f"test/{k}": v for k, v in means.items()}])
-        with explaining_failure(folder / runs.LOG), (folder / runs.LOG).open("a", encoding="utf-8") as log:
+        with (
+            explaining_failure(folder / runs.LOG),
+            (folder / runs.LOG).open("a", encoding="utf-8") as log,
+        ):
             log.write(text + "\n")
 
 

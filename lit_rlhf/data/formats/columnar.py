@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+from lit_rlhf.common import UserError, first_line, require
 from lit_rlhf.data.formats.json_text import checked_row
 from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Rows, Table, listed
-from lit_rlhf.errors import UserError, first_line, require
 
 _BATCH_ROWS = 4096
 _USUAL_SPLITS = {"train": "train", "val": "validation", "test": "test"}

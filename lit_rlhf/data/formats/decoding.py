@@ -6,8 +6,8 @@ import io
 import re
 import zlib
 
+from lit_rlhf.common import UserError, first_line, require
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, Table
-from lit_rlhf.errors import UserError, first_line, require
 
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _MARKS = {

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 
+from lit_rlhf.common import UserError, require
 from lit_rlhf.data.formats.headers import (
     Sample,
     column_names,
@@ -19,7 +20,6 @@ from lit_rlhf.data.formats.lines import split_lines
 from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Expected, Row, Rows, Table
 from lit_rlhf.data.values import decimal_mark_shown, parse_list
-from lit_rlhf.errors import UserError, require
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_ROWS = 200

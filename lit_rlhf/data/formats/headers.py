@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
-from lit_rlhf.cells import column_key
+from lit_rlhf.common import require
 from lit_rlhf.data.rows import Expected, listed
-from lit_rlhf.errors import require
+from lit_rlhf.records import column_key
 
 _MOST_TITLE_ROWS = 10
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}( [\w.-]{1,20})?")

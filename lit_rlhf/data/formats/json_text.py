@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from lit_rlhf.cells import column_key
+from lit_rlhf.common import UserError, require
 from lit_rlhf.data.formats.lines import split_lines
 from lit_rlhf.data.rows import (
     MAX_NESTING,
@@ -20,7 +20,7 @@ from lit_rlhf.data.rows import (
     is_too_deep,
     listed,
 )
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.records import column_key
 
 _decode_at = json.JSONDecoder(strict=False).raw_decode  # not strict: a raw tab in a string is harmless
 _COMMENTS = re.compile(r"(\s*+(#|//).*+)++")

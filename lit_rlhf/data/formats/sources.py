@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from lit_rlhf.common import UserError, first_line, is_hub_name, require
 from lit_rlhf.data.formats import columnar
 from lit_rlhf.data.formats.decoding import UNDECODED, decode, unpack
 from lit_rlhf.data.formats.delimited import delimited_rows, is_table
@@ -15,8 +16,6 @@ from lit_rlhf.data.formats.lines import text_rows
 from lit_rlhf.data.options import FORMATS, FileOptions
 from lit_rlhf.data.rows import BadRow, Expected, Rows, Table, listed
 from lit_rlhf.data.writing import record_as_row
-from lit_rlhf.errors import UserError, first_line, require
-from lit_rlhf.hub import is_hub_name
 
 Source = str | os.PathLike[str] | Iterable[Any]
 

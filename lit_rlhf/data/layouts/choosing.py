@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Literal
 
-from lit_rlhf.cells import column_key
+from lit_rlhf.common import UserError, require
 from lit_rlhf.data.layouts.columns import Columns
 from lit_rlhf.data.layouts.context import PROMPT_NAMES, RESPONSE_NAMES, Context, Layout
 from lit_rlhf.data.layouts.described import DescribedLabels
@@ -11,7 +11,7 @@ from lit_rlhf.data.layouts.examples import Examples
 from lit_rlhf.data.layouts.paths import column_of, first_step
 from lit_rlhf.data.layouts.published import LABEL_NAMES, published_layout
 from lit_rlhf.data.rows import Expected, listed
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.records import column_key
 
 Wanted = Literal["prompts", "demonstrations", "labels", "any"]
 

@@ -4,6 +4,7 @@ from collections import Counter
 from itertools import combinations
 from typing import Any
 
+from lit_rlhf.common import UserError, require
 from lit_rlhf.data.layouts.columns import Paths, value_key
 from lit_rlhf.data.layouts.context import Context
 from lit_rlhf.data.layouts.dialogues import part_sides
@@ -11,7 +12,6 @@ from lit_rlhf.data.layouts.judgements import TIE, best_of, comparison, ranking
 from lit_rlhf.data.layouts.paths import Path, find
 from lit_rlhf.data.rows import BadRow, Row, Skip, listed
 from lit_rlhf.data.values import as_list, as_response, as_whole_number, is_blank, parse_list, refuse, shown
-from lit_rlhf.errors import UserError, require
 from lit_rlhf.records import Label, Prompt
 
 _SAY_WHAT_VALUES_MEAN = (

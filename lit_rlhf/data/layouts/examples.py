@@ -3,13 +3,12 @@
 import re
 from typing import Any
 
-from lit_rlhf.cells import column_key
 from lit_rlhf.data.layouts.context import Context, Layout
 from lit_rlhf.data.layouts.judgements import winner
 from lit_rlhf.data.layouts.paths import column_of, find, is_nested
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, Skip
 from lit_rlhf.data.values import as_messages, as_response, as_text, is_blank
-from lit_rlhf.records import Example, Prompt
+from lit_rlhf.records import Example, Prompt, column_key
 
 _DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
 

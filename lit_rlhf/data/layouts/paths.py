@@ -5,9 +5,9 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any
 
-from lit_rlhf.cells import column_key
 from lit_rlhf.data.rows import Row, with_plain_keys
 from lit_rlhf.data.values import parse_list
+from lit_rlhf.records import column_key
 
 Path = str | int
 

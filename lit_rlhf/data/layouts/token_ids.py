@@ -4,8 +4,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lit_rlhf.common import UserError, first_line
 from lit_rlhf.data.rows import BadRow
-from lit_rlhf.errors import UserError, first_line
 
 _PADDING = 50259  # just outside GPT-2's vocabulary
 _GPT2 = "openai-community/gpt2"

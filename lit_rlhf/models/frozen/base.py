@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.errors import require
-from lit_rlhf.models.fast.packing import padded_inputs
-from lit_rlhf.models.fast.passes import TOKENS_PER_PASS, in_passes
+from lit_rlhf.common import require
+from lit_rlhf.fast.passes import TOKENS_PER_PASS, in_passes
+from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.text import cut_text, reading_limit, text_ids
 
 _LOGITS_PER_PASS = 2**25  # 128 MB

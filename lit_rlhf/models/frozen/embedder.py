@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
-from lit_rlhf.errors import UserError, first_line, require
+from lit_rlhf.common import UserError, first_line, require
 from lit_rlhf.models.frozen.base import FrozenTextModel
 from lit_rlhf.models.loading.pretrained import Pretrained
 

@@ -6,17 +6,18 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
+from lit_rlhf.fast.head import is_fusable, read, score_actions
+from lit_rlhf.fast.packing import Packer, agree
+from lit_rlhf.fast.passes import in_passes
+from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.families import actor_class
-from lit_rlhf.models.fast.head import is_fusable, read, score_actions
-from lit_rlhf.models.fast.packing import Packer, agree, padded_inputs
-from lit_rlhf.models.fast.passes import in_passes
 from lit_rlhf.models.frozen.base import FrozenTextModel
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
-from lit_rlhf.models.text import chat_ids, join, text_ids, transcript
-from lit_rlhf.records import Prompt
+from lit_rlhf.models.text import chat_ids, text_ids
+from lit_rlhf.records import Prompt, join, transcript
 
 Continued = tuple[tuple[int, ...], tuple[int, ...]]  # the tokens that are given, and those that are scored
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
 from lit_rlhf.models.layers import head_names, name_in_block, replaceable_layers
 from lit_rlhf.models.loading.lora import Adapter, file_key, shape_of
 from lit_rlhf.models.loading.quantization import import_bitsandbytes

@@ -10,7 +10,7 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lit_rlhf.errors import require, require_known_format
+from lit_rlhf.common import require, require_known_format
 from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources
 

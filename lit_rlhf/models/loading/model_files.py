@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from lit_rlhf.files import explaining_failure
+from lit_rlhf.common import explaining_failure
 from lit_rlhf.models.loading.quiet import quiet_transformers
 
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from lit_rlhf.checkpoint import KEY, read_checkpoint
-from lit_rlhf.errors import UserError, require, require_known_format
-from lit_rlhf.models.fast.kernels import use_fast_kernels
+from lit_rlhf.common import UserError, require, require_known_format
+from lit_rlhf.fast.kernels import use_fast_kernels
 from lit_rlhf.models.loading.adapting import attach, merge, new_config, supplied
 from lit_rlhf.models.loading.lora import Adapter, read_adapter
 from lit_rlhf.models.loading.model_files import read_model_files
@@ -23,6 +22,7 @@ from lit_rlhf.models.loading.quantization import (
 )
 from lit_rlhf.models.loading.quiet import explaining_load
 from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source
+from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
 SETTINGS_VERSION = 1
 

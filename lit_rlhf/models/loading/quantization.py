@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.errors import require_choice
-from lit_rlhf.functional.products import linear, product
-from lit_rlhf.imports import require_extra
+from lit_rlhf.common import require_choice, require_extra
+from lit_rlhf.fast.products import linear, product
 from lit_rlhf.models.layers import linear_layers, replaceable_layers
 
 Quantize = Literal["8bit", "4bit", "none"]

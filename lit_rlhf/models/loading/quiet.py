@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from transformers.utils import logging as transformers_logging
 
-from lit_rlhf.errors import UserError, first_line
+from lit_rlhf.common import UserError, first_line
 
 
 @contextmanager

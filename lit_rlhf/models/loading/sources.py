@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from transformers.utils import cached_file
 
-from lit_rlhf import runs
-from lit_rlhf.checkpoint import KEY, read_checkpoint
-from lit_rlhf.errors import UserError, first_line, require
-from lit_rlhf.hub import is_hub_name
+from lit_rlhf.common import UserError, first_line, is_hub_name, require
+from lit_rlhf.run import runs
+from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
 ADAPTER_CONFIG = "adapter_config.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.common import UserError, require
 from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.scorer import Reads, Scorer, load_scorer
 from lit_rlhf.records import Prompt

@@ -5,7 +5,7 @@ from typing import Any
 
 import regex
 
-from lit_rlhf.errors import UserError, require
+from lit_rlhf.common import UserError, require
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
 

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from lit_rlhf.errors import require
+from lit_rlhf.common import require
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.options import Count

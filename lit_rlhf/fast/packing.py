@@ -1,0 +1,162 @@
+"""Running a decoder over ragged continuations of shared prefixes.
+
+Packed, a prefix appears once with its continuations after it, and an attention mask lets each continuation
+see only the prefix and itself. That spares both the padding and the repeated prefixes, in one forward pass.
+"""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.functional.padding import Ids, padded_inputs
+
+# Attention costs the square of a row's width, so rows are filled only to where that is still negligible.
+_ROW_WIDTH = 192
+# At this width attention takes about as long as the rest of a layer.
+_ATTENTION_BREAK_EVEN = 2000
+# A mask rules out flash attention, so packing must save at least this share of the tokens.
+_MIN_SAVING = 0.08
+
+
+class Layout(NamedTuple):
+    inputs: dict[str, Tensor]
+    # For each sequence in turn: the flat positions of its prefix's last token and of its continuation.
+    positions: Tensor
+
+
+class Plan(NamedTuple):
+    rows: list[list[list[int]]]  # of groups of sequence numbers; a group shares one prefix
+    width: int
+
+
+def plain_layout(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device) -> Layout:
+    """One sequence a row, padded on the right, which every causal model reads correctly."""
+    rows = [[*prefix, *rest] for prefix, rest in zip(prefixes, continuations, strict=True)]
+    width = max(map(len, rows))
+    positions = [
+        index * width + position
+        for index, (row, prefix) in enumerate(zip(rows, prefixes, strict=True))
+        for position in range(len(prefix) - 1, len(row))
+    ]
+    return Layout(padded_inputs(rows, device), torch.tensor(positions, device=device))
+
+
+def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Plan:
+    groups: list[list[int]] = []
+    sizes: list[int] = []
+    open_group: dict[tuple[int, ...], int] = {}
+    for index, (prefix, rest) in enumerate(zip(prefixes, continuations, strict=True)):
+        group = open_group.get(tuple(prefix))
+        if group is None or sizes[group] + len(rest) > max(2 * _ROW_WIDTH, 4 * len(prefix)):
+            group = open_group[tuple(prefix)] = len(groups)
+            groups.append([])
+            sizes.append(len(prefix))
+        groups[group].append(index)
+        sizes[group] += len(rest)
+    # Narrow rows spare attention, and wide ones are easier to fill evenly.
+    widths = [max(sizes) * times / 4 for times in (4, 5, 6, 8)] + [max(*sizes, _ROW_WIDTH)]
+    counts = {
+        min(len(groups), max(int(sum(sizes) / width) + extra, 1)) for width in widths for extra in (0, 1)
+    }
+    return min(
+        (_spread(groups, sizes, count) for count in sorted(counts)),
+        key=lambda plan: len(plan.rows) * plan.width * (1 + plan.width / _ATTENTION_BREAK_EVEN),
+    )
+
+
+def _spread(groups: list[list[int]], sizes: list[int], count: int) -> Plan:
+    """The largest group first, each into the emptiest of `count` rows."""
+    rows: list[list[list[int]]] = [[] for _ in range(count)]
+    loads = [(0, row) for row in range(count)]
+    for group in sorted(range(len(groups)), key=lambda group: -sizes[group]):
+        load, row = loads[0]
+        rows[row].append(groups[group])
+        heapq.heapreplace(loads, (load + sizes[group], row))
+    return Plan(rows, max(loads)[0])
+
+
+def additive_mask(visible: Tensor, model: Any) -> Tensor:
+    """Which keys each query sees [B, Q, K], as attention adds it to its scores [B, 1, Q, K]."""
+    device = visible.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else model.dtype
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
+
+
+def _packed_layout(model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids], plan: Plan) -> Layout:
+    (rows, width), device = plan, model.device
+    wanted: list[list[int]] = [[] for _ in prefixes]
+    # Each token's id, position, group and sequence. A prefix has sequence −1, and padding group −1.
+    table = torch.tensor([0, 0, -1, -1]).repeat(len(rows), width, 1)
+    for row, groups in enumerate(rows):
+        tokens: list[tuple[int, int, int, int]] = []
+        for group, members in enumerate(groups):
+            prefix = prefixes[members[0]]
+            tokens += [(token, position, group, -1) for position, token in enumerate(prefix)]
+            prefix_end = row * width + len(tokens) - 1
+            for member in members:
+                start, rest = row * width + len(tokens), continuations[member]
+                wanted[member] = [prefix_end, *range(start, start + len(rest))]
+                tokens += [
+                    (token, position, group, member) for position, token in enumerate(rest, len(prefix))
+                ]
+        table[row, : len(tokens)] = torch.tensor(tokens)
+    ids, position_ids, group_of, sequence_of = table.to(device).permute(2, 0, 1).contiguous()
+    related = (sequence_of[:, None, :] == -1) | (sequence_of[:, None, :] == sequence_of[:, :, None])
+    visible = (related & (group_of[:, None, :] == group_of[:, :, None])).tril()
+    inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": additive_mask(visible, model)}
+    return Layout(inputs, torch.tensor([position for each in wanted for position in each], device=device))
+
+
+def agree(fast: Tensor, plain: Tensor) -> bool:
+    """Whether two ways of computing the same hidden states differ by rounding alone."""
+    tolerance = 1e-4 if plain.dtype == torch.float32 else 5e-2
+    return bool((fast.float() - plain.float()).norm() <= tolerance * plain.float().norm())
+
+
+class Packer:
+    """Lays out batches for one decoder: packed where that is right for it and pays, otherwise plain."""
+
+    def __init__(self, model: Any) -> None:
+        self.fits = _takes_any_mask(model) and _passes_trial(model)
+
+    def __call__(self, model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Layout:
+        if self.fits:
+            plan = _arrange(prefixes, continuations)
+            longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
+            if len(plan.rows) * plan.width <= (1 - _MIN_SAVING) * len(prefixes) * longest:
+                return _packed_layout(model, prefixes, continuations, plan)
+        return plain_layout(prefixes, continuations, model.device)
+
+
+def has_only_full_attention(config: Any) -> bool:
+    """A window shows only on long inputs, so a short trial cannot rule it out."""
+    config = config.get_text_config(decoder=True)
+    layer_types = getattr(config, "layer_types", None)
+    windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    return set(layer_types) == {"full_attention"} if layer_types else not windowed
+
+
+def _takes_any_mask(model: Any) -> bool:
+    return (
+        getattr(model, "_supports_attention_backend", False)
+        and not getattr(model, "_is_stateful", False)
+        and model.config.get_text_config()._attn_implementation == "sdpa"
+        and has_only_full_attention(model.config)
+    )
+
+
+@torch.no_grad()
+def _passes_trial(model: Any) -> bool:
+    prefixes, continuations = [(1, 2, 3), (1, 2, 3), (3,)], [(2, 1), (0, 3, 2), (1, 1)]
+
+    def hidden(layout: Layout) -> Tensor:
+        return model.base_model(**layout.inputs, use_cache=False)[0].flatten(0, 1)[layout.positions]
+
+    try:
+        packed = hidden(_packed_layout(model, prefixes, continuations, Plan([[[0, 1], [2]]], 11)))
+        return agree(packed, hidden(plain_layout(prefixes, continuations, model.device)))
+    except Exception:  # a model that cannot take such a mask fails in its own way
+        return False

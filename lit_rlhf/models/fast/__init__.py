@@ -1,1 +1,0 @@
-"""The fast paths, each of which has a plain fallback."""

@@ -1,0 +1,68 @@
+"""What a data file is read into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+"""One turn of a conversation, with at least `role` and `content`."""
+
+Prompt = str | list[Message]
+
+LabelKind = Literal["best", "ranking", "rating", "comparison"]
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """A prompt, with its response if the file gives one, and the row's other columns for the rewards."""
+
+    prompt: Prompt
+    response: str | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Label:
+    """A judgement on responses to one prompt. Exactly one of the last four fields is set."""
+
+    prompt: Prompt
+    responses: tuple[str, ...]
+    best: int | None = None  # index of the winner, from 0
+    ranks: tuple[int, ...] | None = None  # 0 is best; equal ranks are ties
+    score: float | None = None  # rating of the only response
+    difference: float | None = None  # how much better the second response is than the first
+
+    @property
+    def kind(self) -> LabelKind:
+        if self.best is not None:
+            return "best"
+        if self.ranks is not None:
+            return "ranking"
+        return "rating" if self.score is not None else "comparison"
+
+
+class Batch:
+    """One iteration's records over all ranks, and their places in their split.
+
+    Not a dataclass, which Lightning would search for tensors to move.
+    """
+
+    def __init__(self, records: Sequence[Any], indices: Sequence[int]) -> None:
+        self.records = list(records)
+        self.indices = list(indices)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+
+def transcript(prompt: Prompt) -> str:
+    """A prompt as plain text, for a model that has no chat template."""
+    if isinstance(prompt, str):
+        return prompt
+    turns = [f"{message['role'].capitalize()}: {message['content']}" for message in prompt]
+    return "\n\n".join([*turns, "Assistant:"])
+
+
+def join(prompt: Prompt, response: str) -> str:
+    """Prompt and response as one text. A plain prompt is continued as it stands."""
+    return prompt + response if isinstance(prompt, str) else f"{transcript(prompt)} {response.lstrip()}"

@@ -1,0 +1,48 @@
+"""What a module tells its callbacks, and what they may steer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_rlhf.records.examples import Prompt
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What a callback may steer. Replace the policy's whole record; it acts from the next iteration."""
+
+    temperature: float
+    weights: tuple[float, ...]  # one a reward, in the configured order
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One scored response, for people and callbacks to read."""
+
+    group: int  # responses to the same row of the batch share it
+    prompt: Prompt
+    response: str
+    reward: float
+    scores: dict[str, float | None] = field(default_factory=dict)
+    columns: dict[str, Any] = field(default_factory=dict)  # the data row's other columns
+    extras: dict[str, Any] = field(default_factory=dict)
+    greedy: bool = False
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A pass over held-out rows. Metric names carry no `val/` or `test/`, and include `score`."""
+
+    metrics: dict[str, float]
+    samples: list[Sample] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    """What one iteration did, the same on every rank. Callbacks may add metrics before they are written."""
+
+    step: int
+    metrics: dict[str, float] = field(default_factory=dict)
+    samples: list[Sample] = field(default_factory=list)  # empty when the report holds only a validation
+    validation: Evaluation | None = None
+    final: bool = False  # the run ends here
+    milestone: str | None = None  # the name of a checkpoint to keep, such as the end of an offline period

@@ -1,0 +1,45 @@
+"""A run's append-only logs, which a resume cuts back to where its checkpoint was written."""
+
+import os
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from lit_rlhf.common import explaining_failure, json_line, replacing
+from lit_rlhf.records import Sample
+
+
+def sample_row(sample: Sample) -> dict[str, Any]:
+    row = {
+        name: getattr(sample, name) for name in ("group", "prompt", "response", "reward", "scores", "greedy")
+    }
+    return row | ({"extras": sample.extras} if sample.extras else {})
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines = 0
+
+    def start(self, history: Path | None = None, lines: int = 0) -> None:
+        """Begin with the first `lines` lines of `history`, which may be this journal's own file."""
+        self.lines = 0
+        with replacing(self.path) as file:
+            if history is not None and history.is_file():
+                with history.open("rb") as old:
+                    for line in islice(old, lines):
+                        if line.endswith(b"\n"):
+                            file.write(line)
+                            self.lines += 1
+
+    def append(self, rows: Iterable[dict[str, Any]]) -> None:
+        lines = [json_line(row) for row in rows]
+        with explaining_failure(self.path), self.path.open("ab") as file:
+            file.write(b"".join(lines))
+        self.lines += len(lines)
+
+    def sync(self) -> None:
+        """Put it on disk, before a checkpoint that counts on it."""
+        with explaining_failure(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())

@@ -1,0 +1,88 @@
+"""Where runs live: `checkpoints/<config>/version_N`, and the names of the files in a run's folder."""
+
+import json
+import re
+from pathlib import Path
+
+from lit_rlhf.common import UserError, explaining_failure, require, require_known_format
+
+ROOT = Path("checkpoints")
+CONFIG = "config.yaml"
+LAST = "last.ckpt"
+BEST = "best.ckpt"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+EXPORT = "export"
+LOG = "log.txt"
+REPORT = "report.html"
+BANDIT_HISTORY = "bandit_history.json"
+TEST_ROWS = "test.jsonl"
+TEST_SUMMARY = "test_summary.json"
+MANIFEST = "run.json"
+FORMAT_VERSION = 1
+
+
+def _numbered(parent: Path, prefix: str) -> dict[int, Path]:
+    matches = {path: re.fullmatch(rf"{prefix}_(\d+)", path.name) for path in parent.glob(f"{prefix}_*")}
+    return {int(match[1]): path for path, match in matches.items() if match}
+
+
+def versions(parent: Path) -> list[Path]:
+    """A config's run folders, newest first."""
+    return [path for _, path in sorted(_numbered(parent, "version").items(), reverse=True) if path.is_dir()]
+
+
+def claim_next(parent: Path, prefix: str = "version") -> Path:
+    """Create the next free `<prefix>_N`. Two jobs that start together get different ones."""
+    with explaining_failure(parent):
+        parent.mkdir(parents=True, exist_ok=True)
+        while True:
+            folder = parent / f"{prefix}_{max(_numbered(parent, prefix), default=-1) + 1}"
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            return folder
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether starting afresh here would lose something. A run's first act is to save a checkpoint."""
+    return any(folder.glob("*.ckpt")) or (folder / EXPORT).exists()
+
+
+def require_readable(folder: Path) -> None:
+    """Refuse a folder of a newer format, or with another program's file under our manifest's name."""
+    if (folder / MANIFEST).exists():
+        try:
+            version = json.loads((folder / MANIFEST).read_bytes())["format_version"]
+        except (OSError, ValueError, LookupError, TypeError):
+            raise UserError(
+                f"{folder / MANIFEST} was not written by lit-rlhf. Choose another --run_dir."
+            ) from None
+        require_known_format(version, FORMAT_VERSION, folder)
+
+
+def require_free(folder: Path) -> None:
+    require(
+        not holds_run(folder),
+        f"{folder} already holds a run. Carry on with --ckpt_path last, or choose another --run_dir.",
+    )
+    written = (CONFIG, METRICS, SAMPLES, REPORT, BANDIT_HISTORY, TEST_ROWS, TEST_SUMMARY)
+    foreign = [name for name in written if (folder / name).exists()]
+    require(
+        not foreign or (folder / MANIFEST).exists(),
+        f"{folder} already holds a {' and a '.join(foreign)}, which a run would overwrite. "
+        "Choose another --run_dir.",
+    )
+
+
+def newest_run(parent: Path) -> Path | None:
+    return next(filter(holds_run, versions(parent)), None)
+
+
+def best_model(folder: Path) -> Path | None:
+    """The best model of a run, or of a config's newest run. None if `folder` is neither."""
+    run = folder if holds_run(folder) else newest_run(folder)
+    if run is None:
+        return None
+    return next((run / name for name in (BEST, EXPORT, LAST) if (run / name).exists()), None)

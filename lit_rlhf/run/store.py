@@ -1,0 +1,116 @@
+"""The files of one run. Only rank 0 has a store."""
+
+import json
+import logging
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lit_rlhf.common import UserError, explaining_failure, link, printable, write_text
+from lit_rlhf.run import runs
+from lit_rlhf.run.checkpoint import read_checkpoint, write_checkpoint
+from lit_rlhf.run.journal import Journal
+
+_LOCK = ".lock"
+log = logging.getLogger("lit_rlhf")
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported by the next write that matters, in better words than logging's."""
+
+
+class RunStore:
+    def __init__(self, folder: Path, is_new: bool) -> None:
+        """Take the folder for this process. The system frees the lock however the process ends."""
+        runs.require_readable(folder)
+        self.folder = folder
+        self._is_new = is_new or not folder.exists()
+        self.metrics, self.samples = Journal(folder / runs.METRICS), Journal(folder / runs.SAMPLES)
+        self._log_file: logging.Handler | None = None
+        self._lock = FileLock(folder / _LOCK, blocking=False, thread_local=False)
+        with explaining_failure(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout:
+                raise UserError(
+                    f"Another process is running in {folder}. Wait for it, stop it, or choose another --run_dir."
+                ) from None
+
+    def close(self) -> None:
+        """A run that failed before it began leaves no folder behind."""
+        if self._log_file is not None:
+            log.removeHandler(self._log_file)
+            with suppress(OSError):
+                self._log_file.close()
+        self._lock.release()
+        if {path.name for path in self.folder.iterdir()} <= {_LOCK}:
+            with suppress(OSError):
+                (self.folder / _LOCK).unlink(missing_ok=True)
+                if self._is_new:
+                    self.folder.rmdir()
+
+    def note(self, message: str) -> None:
+        """Write to log.txt alone."""
+        if self._log_file is not None:
+            self._log_file.handle(logging.makeLogRecord({"msg": printable(message)}))
+
+    def start(self) -> None:
+        runs.require_free(self.folder)
+        self._open()
+        self.metrics.start()
+        self.samples.start()
+
+    def resume(self, checkpoint: Path, step: int, state: dict[str, Any]) -> bool:
+        """Make the folder what it was when `checkpoint` was written. Returns whether its best is still to be had."""
+        origin, last = checkpoint.parent, self.folder / runs.LAST
+        if not origin.samefile(self.folder):
+            runs.require_free(self.folder)
+        elif not (last.exists() and last.samefile(checkpoint)):
+            self._keep_superseded()
+        self._open()
+        self.metrics.start(origin / runs.METRICS, state.get("metrics_lines", 0))
+        self.samples.start(origin / runs.SAMPLES, state.get("samples_lines", 0))
+        best = checkpoint if state.get("best_step") == step else origin / runs.BEST
+        found = best == checkpoint or _step_of(best) == state.get("best_step", -1)
+        link(checkpoint, last)
+        link(best if found else checkpoint, self.folder / runs.BEST)
+        return found
+
+    def _keep_superseded(self) -> None:
+        """Going back to an earlier checkpoint loses nothing: what came after it is set aside."""
+        aside = runs.claim_next(self.folder, "superseded")
+        for path in self.folder.iterdir():
+            if path.suffix == ".ckpt":
+                link(path, aside / path.name)
+            elif path.name in (runs.CONFIG, runs.METRICS, runs.SAMPLES):
+                with explaining_failure(aside):
+                    shutil.copyfile(path, aside / path.name)
+        log.info(f"The run's later state is kept in {aside}.")
+
+    def _open(self) -> None:
+        write_text(self.folder / runs.MANIFEST, json.dumps({"format_version": runs.FORMAT_VERSION}) + "\n")
+        self._log_file = _LogFile(self.folder / runs.LOG, encoding="utf-8", errors="backslashreplace")
+        log.addHandler(self._log_file)
+
+    def save(self, checkpoint: dict[str, Any], also: list[str]) -> None:
+        """last.ckpt lands first, so that no other checkpoint is ever ahead of it. The others are hard links."""
+        self.metrics.sync()
+        self.samples.sync()
+        write_checkpoint(checkpoint, self.folder / runs.LAST)
+        self.keep_last_as(also)
+
+    def keep_last_as(self, names: list[str]) -> None:
+        for name in names:
+            link(self.folder / runs.LAST, self.folder / name)
+
+
+def _step_of(path: Path) -> int | None:
+    try:
+        return read_checkpoint(path)["global_step"]
+    except UserError:
+        return None

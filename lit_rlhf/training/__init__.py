@@ -1,0 +1,1 @@
+"""How any module trains: the loop, the learner, checkpoints and ranks."""

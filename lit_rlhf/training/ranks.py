@@ -1,0 +1,131 @@
+"""The only place that calls a collective.
+
+Work is shared in one way throughout: every rank knows the whole batch, does its share of the rows, and
+then receives everyone's results. So statistics are plain one-process code, and count each row once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lit_rlhf.common import UserError
+
+T = TypeVar("T")
+
+
+class MicroBatch(NamedTuple):
+    rows: list[int]
+    real: bool  # False for a filler, which only keeps this rank's collectives in step with the others
+
+
+def even_split(rows: Sequence[T], parts: int) -> list[list[T]]:
+    """`parts` consecutive runs whose sizes differ by at most one, the larger first."""
+    size, extra = divmod(len(rows), parts)
+    edges = [part * size + min(part, extra) for part in range(parts + 1)]
+    return [list(rows[edges[part] : edges[part + 1]]) for part in range(parts)]
+
+
+def _attempt(work: Callable[[], T]) -> T | UserError:
+    try:
+        return work()
+    except UserError as error:
+        return error
+
+
+def _unless_failed(outcomes: list[T | UserError]) -> list[T]:
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, UserError):
+            raise outcome
+        results.append(outcome)
+    return results
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among those that train together. Every rank must make the same calls."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def share(self, rows: Sequence[T]) -> list[T]:
+        return even_split(rows, self.size)[self.rank]
+
+    def micro_batches(self, rows: Sequence[int], limit: int | None) -> list[MicroBatch]:
+        """This rank's share of `rows` in pieces of at most `limit`. Every rank gets as many pieces."""
+        largest_share = -(-len(rows) // self.size)
+        count = -(-largest_share // (limit or largest_share))
+        return [MicroBatch(piece or [rows[0]], bool(piece)) for piece in even_split(self.share(rows), count)]
+
+    def by_length(
+        self, rows: Sequence[int], lengths: Sequence[int], limit: int | None, tokens: int
+    ) -> list[MicroBatch]:
+        """As `micro_batches`, in pieces of like length that hold at most `tokens` once padded.
+
+        `lengths[row]` is a row's tokens. A row that is longer than the budget is a piece of its own.
+        """
+        plans = []
+        for share in even_split(rows, self.size):
+            pieces: list[list[int]] = []
+            for row in sorted(share, key=lambda row: -lengths[row]):
+                if (
+                    not pieces
+                    or len(pieces[-1]) == limit
+                    or (len(pieces[-1]) + 1) * lengths[pieces[-1][0]] > tokens
+                ):
+                    pieces.append([])
+                pieces[-1].append(row)
+            plans.append(pieces)
+        own = [MicroBatch(sorted(piece), True) for piece in plans[self.rank]]
+        filler = MicroBatch([min(rows, key=lengths.__getitem__)], False)
+        return own + [filler] * (max(map(len, plans)) - len(own))
+
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank and return all results in rank order. A `UserError` on one is raised on all.
+
+        Any other error ends this rank at once, and its launcher ends the rest: they may be in the middle of
+        FSDP's collectives, where they would never hear of it.
+        """
+        if self.size == 1:
+            return [work()]
+        outcomes: list[Any] = [None] * self.size
+        dist.all_gather_object(outcomes, _attempt(work))
+        return _unless_failed(outcomes)
+
+    def map(self, work: Callable[[list[int]], T], count: int, limit: int | None) -> list[T]:
+        """Run `work` on micro-batches of `range(count)`, and return all ranks' results in row order."""
+        return self.over(work, self.micro_batches(range(count), limit))
+
+    def over(self, work: Callable[[list[int]], T], pieces: list[MicroBatch]) -> list[T]:
+        """Run `work` on this rank's pieces, and return all ranks' results in rank order."""
+
+        def own_results() -> list[T]:
+            # Even after a failure, as the other ranks may need this one's shards for the rest.
+            results = _unless_failed([_attempt(partial(work, piece.rows)) for piece in pieces])
+            return [result for result, piece in zip(results, pieces, strict=True) if piece.real]
+
+        return [result for results in self.gather(own_results) for result in results]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and give every rank its result or its error."""
+        return self.gather(lambda: [work()] if self.rank == 0 else [])[0][0]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        total = tensor.to(self.device, copy=True)
+        dist.all_reduce(total)
+        return total
+
+    def any(self, flag: bool) -> bool:
+        return flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag))))
+
+
+def ranks_of(trainer: Any) -> Ranks:
+    return Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
