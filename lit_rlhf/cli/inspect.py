@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
 from lit_rlhf.common import as_json, counted, one_line, printable, require_range
-from lit_rlhf.data.reading import Reading, read
+from lit_rlhf.data.reading import ReadResult, read
 from lit_rlhf.data.rows import listed
 from lit_rlhf.data.split import prompt_key
 from lit_rlhf.data.writing import record_as_row
@@ -57,7 +57,7 @@ def _json_line(record: Example | Label) -> str:
     return (line if is_safe else json.dumps(row)) + "\n"
 
 
-def _description(reading: Reading[Any], show: int) -> Iterator[str]:
+def _description(reading: ReadResult[Any], show: int) -> Iterator[str]:
     records = reading.records
     facts = {
         "Format": ", ".join([reading.format, *reading.remarks]),

@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from lit_rlhf.common import first_line, import_object, require
-from lit_rlhf.data.formats.json_text import checked_row
-from lit_rlhf.data.rows import BadRow, Row
+from lit_rlhf.data.rows import BadRow, Row, as_row
 from lit_rlhf.data.writing import record_as_row
 from lit_rlhf.records import Example, Label
 
@@ -29,7 +28,7 @@ def load_converter(convert: str | Callable[..., Any]) -> Converter:
         for item in results:
             if not isinstance(item, str | Mapping | Example | Label):
                 return BadRow(f"made {name} return a value of type {type(item).__name__}, not a dict")
-            if isinstance(made := checked_row(record_as_row(item)), BadRow):
+            if isinstance(made := as_row(record_as_row(item)), BadRow):
                 return made
             rows.append(made)
         return rows

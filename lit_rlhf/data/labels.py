@@ -4,14 +4,14 @@ from typing import Any
 
 from lit_rlhf.common import require
 from lit_rlhf.data.module import SplitDataModule
-from lit_rlhf.data.reading import Reading, ReadOptions, read_labels
+from lit_rlhf.data.reading import ReadOptions, ReadResult, read_labels
 from lit_rlhf.records import Label
 
 
 class LabelDataModule(SplitDataModule):
     """Choices, rankings, ratings or comparisons. The kind follows from the data."""
 
-    def _read(self, source: Any, options: ReadOptions) -> Reading[Label]:
+    def _read(self, source: Any, options: ReadOptions) -> ReadResult[Label]:
         return read_labels(source, options)
 
     def setup(self, stage: str | None = None) -> None:

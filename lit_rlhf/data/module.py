@@ -11,7 +11,7 @@ from lightning import LightningDataModule
 from lit_rlhf.common import require, require_range
 from lit_rlhf.common.seeding import permutation, run_seed
 from lit_rlhf.data.order import StepBatches
-from lit_rlhf.data.reading import Reading, ReadOptions
+from lit_rlhf.data.reading import ReadOptions, ReadResult
 from lit_rlhf.data.split import prompt_key, split_by_prompt
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
@@ -68,7 +68,7 @@ class SplitDataModule(LightningDataModule, ABC):
         self._trainable_rows = 0  # before num_train, which would hide a change of the split
 
     @abstractmethod
-    def _read(self, source: Any, options: ReadOptions) -> Reading[Any]: ...
+    def _read(self, source: Any, options: ReadOptions) -> ReadResult[Any]: ...
 
     def setup(self, stage: str | None = None) -> None:
         if not self.splits:

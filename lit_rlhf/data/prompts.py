@@ -8,7 +8,7 @@ from typing import Any
 
 from lit_rlhf.common import require, require_range
 from lit_rlhf.data.module import SplitDataModule
-from lit_rlhf.data.reading import Reading, ReadOptions, read_examples
+from lit_rlhf.data.reading import ReadOptions, ReadResult, read_examples
 from lit_rlhf.data.rows import listed
 from lit_rlhf.records import Example, cell, column_key
 from lit_rlhf.rewards.references import texts_in
@@ -33,7 +33,7 @@ class PromptDataModule(SplitDataModule):
         self.references = references
         self._spellings: list[str] = []
 
-    def _read(self, source: Any, options: ReadOptions) -> Reading[Example]:
+    def _read(self, source: Any, options: ReadOptions) -> ReadResult[Example]:
         need_response = getattr(self.trainer and self.trainer.lightning_module, "needs_responses", False)
         reading = read_examples(source, options, need_response=need_response)
         self._spellings += reading.spellings

@@ -18,17 +18,17 @@ _HASHED_AT_ONCE = 256
 
 
 @dataclass
-class Reading(Generic[Record]):
+class ReadResult(Generic[Record]):
     name: str
     layout: str
-    format: str = ""
+    format: str
+    remarks: list[str]  # what was worked out about the file
+    left_out: Counter[str]  # not whole rows: blank lines, empty cells
     records: list[Record] = field(default_factory=list, repr=False)
     rows: int = 0  # each gave at least one record, or is counted once in `skipped`
     skipped: Counter[str] = field(default_factory=Counter)
-    left_out: Counter[str] = field(default_factory=Counter)  # not whole rows: blank lines, empty cells
-    remarks: list[str] = field(default_factory=list)  # what was worked out about the file
     problems: list[str] = field(default_factory=list)  # the first broken rows, under `skip_bad_rows`
-    spellings: list[str] = field(default_factory=list)  # column names as written, where we write another
+    spellings: list[str] = field(default_factory=list)  # the file's own spelling of each renamed column
     originals: list[Row] = field(default_factory=list, repr=False)  # each record's row, under `keep_rows`
 
     @property
@@ -36,10 +36,9 @@ class Reading(Generic[Record]):
         """What one record is: a label, a demonstration or a prompt."""
         if not self.records:
             return "record"
-        first = self.records[0]
-        return (
-            "label" if isinstance(first, Label) else "prompt" if first.response is None else "demonstration"
-        )
+        if isinstance(first := self.records[0], Label):
+            return "label"
+        return "prompt" if first.response is None else "demonstration"
 
     @cached_property
     def fingerprint(self) -> str:

@@ -26,7 +26,7 @@ class BadRow(Exception):
 
 
 class Skip(Exception):
-    """A sound row that says nothing about which response is better. Its prompt is still a prompt."""
+    """A valid row that says nothing about which response is better. Its prompt can still be used."""
 
     def __init__(self, reason: str, prompt: Prompt | None = None) -> None:
         super().__init__(reason)
@@ -34,13 +34,13 @@ class Skip(Exception):
         self.prompt = prompt
 
 
-Rows = Iterable[tuple[int, Row | BadRow]]
+NumberedRows = Iterable[tuple[int, Row | BadRow]]
 """Each row with its place in the source, counted from 1."""
 
 
 @dataclass(frozen=True)
 class Expected:
-    """What the layouts will look for, by which a format tells a header from a row."""
+    """The columns that the layouts will look for. A format uses them to tell a header from a row."""
 
     names: frozenset[str]
     by_position: bool
@@ -52,7 +52,7 @@ class Table:
 
     name: str
     format: str = ""
-    rows: Rows = ()
+    rows: NumberedRows = ()
     unit: str = "line"  # what a row's place counts
     decimal: str = "."  # the decimal mark of numbers that are written as text
     rewrites_decimals: bool = False  # whether the rewards get a cell such as 2,5 as 2.5
@@ -60,9 +60,15 @@ class Table:
     remarks: list[str] = field(default_factory=list)  # what was worked out about the file
     left_out: Counter[str] = field(default_factory=Counter)  # things other than whole rows
 
+    def at(self, place: int) -> str:
+        """A row's place, for a message: `a.csv, line 3`."""
+        return f"{self.name}, {self.unit} {place}"
 
-def as_row(value: Any) -> Row | BadRow:
+
+def as_row(value: Any, check_depth: bool = True) -> Row | BadRow:
     """An object is a row. A list is numbered columns or a conversation, and a lone value is a prompt."""
+    if check_depth and is_too_deep(value):
+        return BadRow(TOO_DEEP)
     if isinstance(value, dict):
         return value
     if not isinstance(value, list | tuple):
@@ -73,6 +79,7 @@ def as_row(value: Any) -> Row | BadRow:
 
 
 def with_plain_keys(row: Row) -> Row:
+    """`row` under the names that `column_key` gives, or `row` itself if it has those already."""
     keys = _plain_keys(tuple(row))
     return row if keys is None else dict(zip(keys, row.values(), strict=True))
 

@@ -4,24 +4,16 @@ import json
 import math
 import numbers
 import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from lit_rlhf.common import one_line
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, is_too_deep, with_plain_keys
-from lit_rlhf.records import Message, Prompt, spelled_list
+from lit_rlhf.records import Message, spelled_list
 
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
-_TRUTHS = {
-    "true": True,
-    "yes": True,
-    "1": True,
-    "1.0": True,
-    "false": False,
-    "no": False,
-    "0": False,
-    "0.0": False,
-}
+_TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _GROUPED_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER_WITH = {
     mark: re.compile(rf"[+-]?(\d{{1,3}}([{other} ']\d{{3}})+|\d*)([{mark}]\d*)?([eE][+-]?\d+)?", re.ASCII)
@@ -62,11 +54,6 @@ def as_text(value: Any, field: object) -> str:
     raise refuse(value, field, "text")
 
 
-def as_prompt(value: Any, field: object) -> Prompt:
-    """Text or a conversation."""
-    return as_messages(value, field) if isinstance(value, list | tuple) else as_text(value, field)
-
-
 def as_response(value: Any, field: object) -> str:
     """Text, or the last turn of a conversation."""
     if not isinstance(value, list | tuple | dict):
@@ -78,8 +65,8 @@ def as_response(value: Any, field: object) -> str:
 
 
 def as_messages(value: Any, field: object) -> list[Message]:
-    turns = parse_list(value) if isinstance(value, str) else value
-    if not (isinstance(turns, list | tuple) and turns and all(isinstance(turn, dict) for turn in turns)):
+    turns = parse_list(value)
+    if not (turns and all(isinstance(turn, dict) for turn in turns)):
         raise refuse(value, field, "text, or a list of messages with role and content")
     return [_as_message(turn, f"{field}[{position}]") for position, turn in enumerate(turns)]
 
@@ -98,17 +85,18 @@ def _as_message(turn: dict[str, Any], field: str) -> Message:
     return {"role": _ROLES.get(role, role), "content": as_text(content, f"{field}.content"), **message}
 
 
-def parse_list(text: str) -> list[Any] | None:
-    """The list that a cell spells, or None if it spells none within the nesting limit."""
-    value = spelled_list(text)
-    return None if value is None or is_too_deep(value) else value
+def parse_list(value: Any) -> list[Any] | None:
+    """The list that a cell holds, or spells as text within the nesting limit. None if there is none."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, list | tuple) else None
+    items = spelled_list(value)
+    return None if items is None or is_too_deep(items) else items
 
 
 def as_list(value: Any, field: object) -> list[Any]:
-    items = parse_list(value) if isinstance(value, str) else value
-    if not isinstance(items, list | tuple):
+    if (items := parse_list(value)) is None:
         raise refuse(value, field, "a list")
-    return list(items)
+    return items
 
 
 def decimal_mark_shown(text: str) -> str | None:
@@ -122,13 +110,11 @@ def decimal_mark_shown(text: str) -> str | None:
 
 def as_number(value: Any, field: object, decimal: str = ".") -> float:
     number = math.nan
-    try:
+    with suppress(ValueError, OverflowError):
         if isinstance(value, numbers.Real | Decimal):
             number = float(value)
         elif isinstance(value, str) and len(value) < 100:
             number = _parse_number(value, field, decimal)
-    except (ValueError, OverflowError):
-        pass
     if not math.isfinite(number):
         raise refuse(value, field, "a finite number")
     return number

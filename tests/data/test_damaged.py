@@ -1,4 +1,4 @@
-"""Whatever a file holds, reading gives sound records or our own error."""
+"""Whatever a file holds, reading gives valid records or our own error."""
 
 import csv
 import gzip

@@ -102,13 +102,13 @@ def test_a_number_or_boolean_becomes_its_json_spelling(saved):
     ]
 
 
-def test_plain_text_parts_at_line_feeds_only(saved):
+def test_plain_text_splits_at_line_feeds_only(saved):
     reading = read_examples(saved("a.txt", 'a, "b \n\n  c\u2028d\x0ce\r\n[1] f'))
     assert [example.prompt for example in reading.records] == ['a, "b', "  c\u2028d\x0ce", "[1] f"]
     assert reading.left_out == {"blank line": 1}
 
 
-def test_line_numbers_hold_in_a_file_of_many_blocks(saved):
+def test_line_numbers_hold_in_a_long_file(saved):
     rows = [{"prompt": f"prompt {number}"} for number in range(9000)]
     with pytest.raises(UserError, match="line 9001: field 'prompt' is missing"):
         read_examples(saved("a.jsonl", [*rows, {}]))
@@ -227,7 +227,7 @@ def test_a_broken_row_is_named_or_counted(saved, name, content, message):
         ("a.txt", b"one\ntwo is long enough\x00\n", "line 2: holds a zero byte"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.txt.gz", gzip.compress(b"a prompt\n" * 50)[:-10], "damaged gzip"),
-        ("a.parquet", b"PAR1 cut short", "not a sound Parquet file"),
+        ("a.parquet", b"PAR1 cut short", "not a valid Parquet file"),
         ("a.jsonl", "{bad\n{worse\n", "No row can be used.*line 1"),
     ],
 )

@@ -7,18 +7,11 @@ from contextlib import suppress
 from itertools import islice
 
 from lit_rlhf.common import UserError, require
-from lit_rlhf.data.formats.headers import (
-    Sample,
-    column_names,
-    filled,
-    find_header,
-    known_header,
-    looks_like_header,
-    usual_width,
-)
-from lit_rlhf.data.formats.lines import split_lines
+from lit_rlhf.data.formats import headers
+from lit_rlhf.data.formats.decoding import split_lines
+from lit_rlhf.data.formats.headers import FirstRows, filled
 from lit_rlhf.data.options import FileOptions
-from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Expected, Row, Rows, Table
+from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Expected, NumberedRows, Row, Table
 from lit_rlhf.data.values import decimal_mark_shown, parse_list
 
 _DELIMITERS = ",;\t|"
@@ -30,7 +23,9 @@ _TOTALS = frozenset(("Total", "TOTAL", "Grand Total", "Sum", "Average"))
 Cells = tuple[int, list[str] | BadRow]
 
 
-def delimited_rows(text: str, table: Table, options: FileOptions, expected: Expected, usual: str) -> Rows:
+def delimited_rows(
+    text: str, table: Table, options: FileOptions, expected: Expected, usual: str
+) -> NumberedRows:
     """`usual` is the delimiter that the file's suffix suggests."""
     delimiter = options.delimiter
     if hint := re.match(r'"?sep=([^"\n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the delimiter
@@ -41,20 +36,20 @@ def delimited_rows(text: str, table: Table, options: FileOptions, expected: Expe
         sample = _sample(text, delimiter, padded)
     table.format = {",": "CSV", "\t": "TSV"}.get(delimiter, f"CSV with {delimiter!r}")
     table.decimal = options.decimal or _find_decimal_mark(sample, delimiter)
-    # Where commas also part the cells, "2,3" is more likely a list, and "1,000" a thousand.
+    # Where commas also separate the cells, "2,3" is more likely a list, and "1,000" a thousand.
     table.rewrites_decimals = table.decimal == "," and (delimiter != "," or options.decimal is not None)
     table.cells_are_text = True
     records = _cells(text, delimiter, table, padded)
-    header_at = find_header(sample, expected, options.header, table.name) if sample else None
+    header_at = headers.find_header(sample, expected, options.header, table.name)
     if header_at is None:
         table.remarks.append("no header")
-        width = usual_width(sample) if sample else 1
+        width = headers.usual_width(sample)
         rows = _rows(records, ["prompt"] if width == 1 else [str(n) for n in range(width)], [], set(), table)
     else:
         header_line, header = sample[header_at]
         while next(records)[0] < header_line:
             table.left_out["title line"] += 1
-        columns = column_names(header, f"{table.name}, line {header_line}")
+        columns = headers.column_names(header, table.at(header_line))
         # A spreadsheet saves the empty columns around its table too. Dropping them would shift positions.
         unnamed = {column for column, cell in zip(columns, header, strict=True) if not cell.strip()}
         rows = _rows(records, columns, header, set() if expected.by_position else unnamed, table)
@@ -64,9 +59,11 @@ def delimited_rows(text: str, table: Table, options: FileOptions, expected: Expe
 def is_table(text: str, delimiter: str, expected: Expected) -> bool:
     """Whether a file that is not called a table has a known header above rows of the same width."""
     sample = _sample(text, delimiter)
-    position = known_header(sample, expected)
+    position = headers.known_header(sample, expected)
     header = [] if position is None else sample[position][1]
-    return len(header) > 1 and len(header) == usual_width(sample) and looks_like_header(header)
+    return (
+        len(header) > 1 and len(header) == headers.usual_width(sample) and headers.looks_like_header(header)
+    )
 
 
 def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Iterator[Cells]:
@@ -91,8 +88,8 @@ def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Ite
             return
         except csv.Error as error:
             # Past either of these the next row cannot be found, so skipping might hide any number of rows.
-            require("limit" not in str(error), f"{table.name}, line {start}: the row {TOO_LONG}.")
-            require(len(held) == 1, f"{table.name}, line {start}: the row {_BAD_QUOTE}.")
+            require("limit" not in str(error), f"{table.at(start)}: the row {TOO_LONG}.")
+            require(len(held) == 1, f"{table.at(start)}: the row {_BAD_QUOTE}.")
             # Many TSV writers never quote, so there a quote is just text.
             yield start, held[0].split("\t") if delimiter == "\t" else BadRow(_BAD_QUOTE)
             continue
@@ -103,9 +100,9 @@ def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Ite
             table.left_out["blank line"] += 1
 
 
-def _sample(text: str, delimiter: str, padded: bool = False) -> Sample:
-    sample: Sample = []
-    with suppress(UserError):  # raised again when the file is read in earnest
+def _sample(text: str, delimiter: str, padded: bool = False) -> FirstRows:
+    sample: FirstRows = []
+    with suppress(UserError):  # raised again when the file is read in full
         for line, cells in islice(_cells(text, delimiter, Table(""), padded), _SAMPLE_ROWS):
             if not isinstance(cells, BadRow):
                 sample.append((line, cells))
@@ -113,39 +110,41 @@ def _sample(text: str, delimiter: str, padded: bool = False) -> Sample:
 
 
 def _find_delimiter(text: str, expected: Expected, usual: str) -> str:
-    """The one that uncovers a known header; failing that, the one that gives rows of equal width."""
+    """The one that gives a known header, or else rows of equal width. `csv.Sniffer` fails under a title."""
 
     def merit(delimiter: str) -> tuple[int, float, bool]:
         sample = _sample(text, delimiter)
-        if not sample:
-            return 0, 0, delimiter == usual
-        position = known_header(sample, expected)
+        position = headers.known_header(sample, expected)
         named_columns = 0 if position is None else min(len(sample[position][1]), 2)
-        width = usual_width(sample)
-        even_share = sum(len(cells) == width for _, cells in sample) / len(sample)
+        width = headers.usual_width(sample)
+        even_share = sum(len(cells) == width for _, cells in sample) / max(len(sample), 1)
         is_even = width > 1 and named_columns != 1 and even_share > (0.5 if delimiter == usual else 0.8)
         return named_columns, even_share if is_even else 0, delimiter == usual
 
     return max(_DELIMITERS, key=merit)
 
 
-def _is_padded(sample: Sample, delimiter: str) -> bool:
+def _is_padded(sample: FirstRows, delimiter: str) -> bool:
     """Typed as `a, b, c`. The spaces belong to the delimiter only if every row has them, the header too."""
     rows = [cells for _, cells in sample if len(cells) > 1]
-    if len(rows) < 2 or not looks_like_header(rows[0]) or not all(cell[:1] == " " for cell in rows[0][1:]):
+    if (
+        len(rows) < 2
+        or not headers.looks_like_header(rows[0])
+        or not all(cell[:1] == " " for cell in rows[0][1:])
+    ):
         return False
     was_quoted = re.compile(f'[\n"{re.escape(delimiter)}]').search
     return all(cells[1][:1] in ("", " ") or was_quoted(cells[1]) for cells in rows)
 
 
-def _find_decimal_mark(sample: Sample, delimiter: str) -> str:
+def _find_decimal_mark(sample: FirstRows, delimiter: str) -> str:
     shown = {mark for _, cells in sample for cell in cells if (mark := decimal_mark_shown(cell))}
     return shown.pop() if len(shown) == 1 else "," if delimiter == ";" else "."
 
 
 def _rows(
     records: Iterator[Cells], columns: list[str], header: list[str], unnamed: set[str], table: Table
-) -> Rows:
+) -> NumberedRows:
     width = len(columns)
     named_width = max(count for count, column in enumerate(columns, 1) if column not in unnamed)
     for line, cells in records:
@@ -170,7 +169,7 @@ def _rows(
             yield line, row
 
 
-def _with_conversations(rows: Rows) -> Rows:
+def _with_conversations(rows: NumberedRows) -> NumberedRows:
     """pandas saves a list of messages as the text that spells it."""
     for line, row in rows:
         if not isinstance(row, BadRow):

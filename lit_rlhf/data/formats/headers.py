@@ -10,13 +10,13 @@ from lit_rlhf.records import column_key
 _MOST_TITLE_ROWS = 10
 _NAME = re.compile(r"[^\W\d][\w.-]{0,39}( [\w.-]{1,20})?")
 
-Sample = list[tuple[int, list[str]]]
+FirstRows = list[tuple[int, list[str]]]
 """A file's first rows that are not blank, each with its line."""
 
 
-def find_header(sample: Sample, expected: Expected, header: bool | None, name: str) -> int | None:
-    """The header's position in `sample`. `header` is the user's word on whether there is one."""
-    if header is False:
+def find_header(sample: FirstRows, expected: Expected, header: bool | None, name: str) -> int | None:
+    """The header's position in `sample`. `header` is the option that says whether there is one."""
+    if header is False or not sample:
         return None
     if (position := known_header(sample, expected)) is not None:
         return position
@@ -24,8 +24,7 @@ def find_header(sample: Sample, expected: Expected, header: bool | None, name: s
     top = sample[: _MOST_TITLE_ROWS + 1]
     first = next((n for n, (_, cells) in enumerate(top) if len(filled(cells)) >= min(width, 2)), 0)
     line, cells = sample[first]
-    is_numbered = width > 1 and filled(cells) == [str(n) for n in range(len(filled(cells)))]  # by pandas
-    if header or is_numbered:
+    if header or (width > 1 and _is_numbered(cells)):
         return first
     if not looks_like_header(cells):
         return None
@@ -38,7 +37,7 @@ def find_header(sample: Sample, expected: Expected, header: bool | None, name: s
     return first
 
 
-def known_header(sample: Sample, expected: Expected) -> int | None:
+def known_header(sample: FirstRows, expected: Expected) -> int | None:
     """The position of the row with the most known names, if only titles stand above it."""
     top = [cells for _, cells in sample[: _MOST_TITLE_ROWS + 1]]
     known = [len({column_key(cell[:500]) for cell in cells} & expected.names) for cells in top]
@@ -51,9 +50,9 @@ def known_header(sample: Sample, expected: Expected) -> int | None:
 
 
 def column_names(header: list[str], where: str) -> list[str]:
-    names = [cell.strip() or str(position) for position, cell in enumerate(header)]
-    if filled(header) == [str(n) for n in range(len(filled(header)))]:
+    if _is_numbered(header):
         return [str(position) for position in range(len(header))]
+    names = [cell.strip() or str(position) for position, cell in enumerate(header)]
     repeated = [name for name, uses in Counter(names).items() if uses > 1]
     require(not repeated, f"{where}: the header names {listed(repeated)} twice. Rename one of the columns.")
     return names
@@ -64,12 +63,17 @@ def looks_like_header(cells: list[str]) -> bool:
     return len(set(names)) == len(names) and all(_NAME.fullmatch(name) for name in names)
 
 
-def usual_width(sample: Sample) -> int:
-    return Counter(len(cells) for _, cells in sample).most_common(1)[0][0]
+def usual_width(sample: FirstRows) -> int:
+    return Counter(len(cells) for _, cells in sample).most_common(1)[0][0] if sample else 1
 
 
 def filled(cells: list[str]) -> list[str]:
     return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _is_numbered(cells: list[str]) -> bool:
+    """pandas writes 0, 1, 2, ... above columns that have no names."""
+    return all(name == str(number) for number, name in enumerate(filled(cells)))
 
 
 def _is_title(cells: list[str], header: list[str]) -> bool:

@@ -9,22 +9,30 @@ from typing import Any
 
 from lit_rlhf.common import UserError, first_line, is_hub_name, require
 from lit_rlhf.data.formats import columnar
-from lit_rlhf.data.formats.decoding import UNDECODED, decode, unpack
+from lit_rlhf.data.formats.decoding import decode, refuse_undecoded, split_lines, unpack
 from lit_rlhf.data.formats.delimited import delimited_rows, is_table
-from lit_rlhf.data.formats.json_text import checked_row, json_rows, starts_with_json_object
-from lit_rlhf.data.formats.lines import text_rows
+from lit_rlhf.data.formats.json_text import json_rows, starts_with_json_object
 from lit_rlhf.data.options import FORMATS, FileOptions
-from lit_rlhf.data.rows import BadRow, Expected, Rows, Table, listed
+from lit_rlhf.data.rows import (
+    MAX_ROW_CHARACTERS,
+    TOO_LONG,
+    BadRow,
+    Expected,
+    NumberedRows,
+    Table,
+    as_row,
+    listed,
+)
 from lit_rlhf.data.writing import record_as_row
 
-Source = str | os.PathLike[str] | Iterable[Any]
+DataSource = str | os.PathLike[str] | Iterable[Any]
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 _SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv", ".pq": "parquet"}
 _OTHER_FILE_SUFFIXES = {".gz", ".xlsx", ".xls", ".zip", ".arrow", ".bz2", ".xz", ".zst", ".yaml", ".md"}
 
 
-def open_table(source: Source, options: FileOptions, expected: Expected) -> Table:
+def open_table(source: DataSource, options: FileOptions, expected: Expected) -> Table:
     if not isinstance(source, str | os.PathLike):
         return _in_memory(source, options)
     name = os.fspath(source)
@@ -61,7 +69,7 @@ def _in_memory(source: Any, options: FileOptions) -> Table:
         not (isinstance(source, list | tuple) and source and all(map(_names_a_data_file, source))),
         "The data is a list of file names, which would be read as prompts. Join the files into one, and name that.",
     )
-    rows = ({"prompt": item} if type(item) is str else checked_row(record_as_row(item)) for item in source)
+    rows = ({"prompt": item} if type(item) is str else as_row(record_as_row(item)) for item in source)
     return Table("the data", "Python list", enumerate(rows, 1), unit="item")
 
 
@@ -101,7 +109,7 @@ def _suffix(name: str) -> str:
 
 
 def _may_be_on_hub(name: str) -> bool:
-    """False for anything that looks like a file, whose absence should be told without asking the network."""
+    """False for anything that looks like a file, so that a missing file is reported without a network call."""
     path = Path(name)
     is_file_name = path.suffix.lower() in _SUFFIXES.keys() | _OTHER_FILE_SUFFIXES
     in_local_folder = "/" in name and path.parent.is_dir()
@@ -130,13 +138,11 @@ def _file_table(data: bytes, name: str, file_name: str, options: FileOptions, ex
     if file_format in ("json", "jsonl"):
         table.rows = json_rows(text, table, options.field, expected.names)
     elif file_format == "txt":
-        table.format, table.rows = "text", text_rows(text, table)
+        table.format, table.rows = "text", _text_rows(text, table)
     else:
-        table.rows = delimited_rows(
-            text, table, options, expected, usual="\t" if file_format == "tsv" else ","
-        )
-    if not text.isascii() and UNDECODED.search(text):
-        table.rows = _refuse_undecoded(table.rows)
+        table.rows = delimited_rows(text, table, options, expected, "\t" if file_format == "tsv" else ",")
+    if not text.isascii() and re.search("[\udc80-\udcff]", text):  # bytes that were not UTF-8
+        table.rows = refuse_undecoded(table.rows)
     return table
 
 
@@ -159,10 +165,10 @@ def _format_of(text: str, by_suffix: str | None, options: FileOptions, expected:
     return "json" if by_suffix is None and re.match(r'\s*(\{\s*"|\[\s*["{\[])', text) else "txt"
 
 
-def _refuse_undecoded(rows: Rows) -> Rows:
-    problem = "holds bytes that are not UTF-8, unlike the rest of the file. Save it again as UTF-8"
-    for place, row in rows:
-        # repr spells such a byte out, at any depth.
-        cells = {} if isinstance(row, BadRow) else row
-        damaged = [key for key, cell in cells.items() if re.search(r"(?<!\\)\\udc[89a-f]", repr((key, cell)))]
-        yield place, BadRow(problem, damaged[0]) if damaged else row
+def _text_rows(text: str, table: Table) -> NumberedRows:
+    """A prompt a line. Spaces at a line's end are dropped: nobody sees them, and they change the tokens."""
+    for number, line in enumerate(map(str.rstrip, split_lines(text)), 1):
+        if line:
+            yield number, {"prompt": line} if len(line) <= MAX_ROW_CHARACTERS else BadRow(TOO_LONG)
+        else:
+            table.left_out["blank line"] += 1

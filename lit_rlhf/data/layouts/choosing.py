@@ -5,9 +5,9 @@ from typing import Literal
 
 from lit_rlhf.common import UserError, require
 from lit_rlhf.data.layouts.columns import Columns
-from lit_rlhf.data.layouts.context import PROMPT_NAMES, RESPONSE_NAMES, Context, Layout
 from lit_rlhf.data.layouts.described import DescribedLabels
-from lit_rlhf.data.layouts.examples import Examples
+from lit_rlhf.data.layouts.examples import ExampleReader
+from lit_rlhf.data.layouts.file_info import PROMPT_NAMES, RESPONSE_NAMES, FileInfo, Layout
 from lit_rlhf.data.layouts.paths import column_of, first_step
 from lit_rlhf.data.layouts.published import LABEL_NAMES, published_layout
 from lit_rlhf.data.rows import Expected, listed
@@ -23,7 +23,7 @@ def expected_columns(columns: Columns) -> Expected:
     return Expected(frozenset(names), by_position=len(named) < len(paths))
 
 
-def choose_layout(file: Context, wanted: Wanted) -> Layout:
+def choose_layout(file: FileInfo, wanted: Wanted) -> Layout:
     for path in file.columns.paths():
         require(
             column_of(file.names, path) is not None,
@@ -39,18 +39,17 @@ def choose_layout(file: Context, wanted: Wanted) -> Layout:
     return _example_layout(file, need_response=wanted == "demonstrations")
 
 
-def _label_layout(file: Context) -> Layout | None:
+def _label_layout(file: FileInfo) -> Layout | None:
     if file.columns.describes_labels:
         return Layout("labels by --data.columns", DescribedLabels(file).read)
     return published_layout(file)
 
 
-def _example_layout(file: Context, need_response: bool) -> Layout:
-    examples = Examples(file, need_response)
+def _example_layout(file: FileInfo, need_response: bool) -> Layout:
+    examples = ExampleReader(file, need_response)
     first_values = [row.get(str(name)) for row in file.sample for name in ("messages", *file.prompt_paths)]
     has_response = file.response_paths or any(map(_ends_in_reply, first_values))
-    is_whole = file.prompt_paths and file.response_paths
-    if not is_whole and (labels := _label_layout(file)):
+    if not (file.prompt_paths and file.response_paths) and (labels := _label_layout(file)):
         return Layout(labels.name, partial(examples.from_labels, labels))
     require(
         file.prompt_paths,
@@ -71,12 +70,12 @@ def _ends_in_reply(turns: object) -> bool:
     return any(str(value).lower() in ("assistant", "gpt") for value in turns[-1].values())
 
 
-def _likely_prompt(file: Context) -> str:
+def _likely_prompt(file: FileInfo) -> str:
     texts = (name for name, value in file.sample[0].items() if isinstance(value, str) and " " in value)
     return listed([next(texts, "NAME")])
 
 
-def _its_columns(file: Context) -> str:
+def _its_columns(file: FileInfo) -> str:
     if "no header" in file.table.remarks and len(file.names) > 1:
         return f"It has no header, so its columns go by position, 0 to {len(file.names) - 1}."
     return f"Its columns are {listed(file.names)}." if file.names else "Its rows are empty."

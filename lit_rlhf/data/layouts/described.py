@@ -4,10 +4,10 @@ from collections import Counter
 from itertools import combinations
 from typing import Any
 
-from lit_rlhf.common import UserError, require
+from lit_rlhf.common import require
 from lit_rlhf.data.layouts.columns import Paths, value_key
-from lit_rlhf.data.layouts.context import Context
-from lit_rlhf.data.layouts.dialogues import part_sides
+from lit_rlhf.data.layouts.dialogues import split_sides
+from lit_rlhf.data.layouts.file_info import FileInfo
 from lit_rlhf.data.layouts.judgements import TIE, best_of, comparison, ranking
 from lit_rlhf.data.layouts.paths import Path, find
 from lit_rlhf.data.rows import BadRow, Row, Skip, listed
@@ -24,21 +24,21 @@ Cell = tuple[Any, Path]
 class DescribedLabels:
     """A part that the columns leave out is looked for under its usual name."""
 
-    def __init__(self, file: Context) -> None:
+    def __init__(self, file: FileInfo) -> None:
         self.file = file
         self.columns = columns = file.columns
         usual = ("score",) if columns.response else ("best", "ranks", "difference", "score")
         self.role = columns.judgement or next((role for role in usual if file.has(role)), "")
         self._require(self.role, "says which response is better: best, ranks, scores, score or difference")
         self.verdicts: Paths = getattr(columns, self.role) or (self.role,)
-        self.responses = file.response_paths if self.role == "score" else columns.responses
-        self.responses = self.responses or file.first_of(["responses"] if self.role != "score" else [])
+        self.responses = columns.responses or file.first_of(["responses"])
+        if self.role == "score":
+            self.responses = file.response_paths
         if self.role != "chosen":
             self._require(file.prompt_paths, "holds the prompt")
         if self.role not in ("chosen", "ranked"):
             self._require(self.responses, "holds the response" + "s" * (self.role != "score"))
-        counts = self.role == "best" and not columns.values
-        self.first_number = self._find_first_number() if counts else 0
+        self.first_number = self._find_first_number() if self.role == "best" and not columns.values else 0
         self.read = getattr(self, f"_read_{self.role}")
 
     def _require(self, found: object, what: str) -> None:
@@ -53,13 +53,11 @@ class DescribedLabels:
         prompt = self.file.prompt(row) if self.file.prompt_paths else None
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt = None  # a `messages` column that is a copy of `chosen`
-        return best_of(*part_sides(prompt, [find(row, field) for field in fields], fields), 0, fields[0])
+        return best_of(*split_sides(prompt, [find(row, field) for field in fields], fields), 0, fields[0])
 
     def _read_best(self, row: Row) -> Label:
-        prompt, cells = self.file.prompt(row), self._response_cells(row)
-        votes = Counter(
-            self._side(vote, path, len(cells), prompt) for vote, path in self._filled_verdicts(row)
-        )
+        prompt, cells = self.file.prompt(row), self._cells(row, self.responses)
+        votes = Counter(self._side(*vote, len(cells), prompt) for vote in self._filled_verdicts(row))
         best, backers = votes.most_common(1)[0]
         if 2 * backers <= votes.total():
             raise Skip("no majority", prompt)
@@ -69,11 +67,10 @@ class DescribedLabels:
 
     def _read_pairs(self, row: Row) -> list[Label | Skip]:
         prompt, verdicts = self.file.prompt(row), self._cells(row, self.verdicts)
-        responses = [self._text(*cell) for cell in self._response_cells(row)]
+        responses = [self._text(*cell) for cell in self._cells(row, self.responses)]
         if len(verdicts) != len(responses) * (len(responses) - 1) // 2 or not verdicts:
-            raise BadRow(
-                f"must hold a verdict on each pair of the {len(responses)} responses", self.verdicts[0]
-            )
+            problem = f"must hold a verdict on each pair of the {len(responses)} responses"
+            raise BadRow(problem, self.verdicts[0])
         labels: list[Label | Skip] = []
         for pair, (verdict, path) in zip(combinations(responses, 2), verdicts, strict=True):
             try:
@@ -83,11 +80,8 @@ class DescribedLabels:
         return labels
 
     def _read_ranks(self, row: Row, sign: int = 1) -> Label:
-        prompt, cells, marks = (
-            self.file.prompt(row),
-            self._response_cells(row),
-            self._cells(row, self.verdicts),
-        )
+        prompt = self.file.prompt(row)
+        cells, marks = self._cells(row, self.responses), self._cells(row, self.verdicts)
         if len(marks) != len(cells):
             raise BadRow(f"has {len(marks)} values for {len(cells)} responses", self.verdicts[0])
         kept = self._present(cells)
@@ -99,13 +93,11 @@ class DescribedLabels:
 
     def _read_ranked(self, row: Row) -> Label:
         prompt = self.file.prompt(row)
-        places = [(path, rank) for rank, level in enumerate(self.columns.ranked) for path in level]
-        filled = [
-            (self._text(cell, path), rank) for path, rank in places if not is_blank(cell := find(row, path))
-        ]
+        cells = [(find(row, at), at, rank) for rank, level in enumerate(self.columns.ranked) for at in level]
+        filled = [(self._text(cell, path), rank) for cell, path, rank in cells if not is_blank(cell)]
         if len(filled) < 2:
             raise Skip("fewer than two responses", prompt)
-        self._count_empty(len(places) - len(filled))
+        self._count_empty(len(cells) - len(filled))
         return ranking(prompt, [text for text, _ in filled], [rank for _, rank in filled], "ranked")
 
     def _read_score(self, row: Row) -> Label:
@@ -113,7 +105,8 @@ class DescribedLabels:
         return Label(prompt, (self._text(find(row, path), path),), score=self._mean(row, prompt))
 
     def _read_difference(self, row: Row) -> Label:
-        prompt, responses = self.file.prompt(row), [self._text(*cell) for cell in self._response_cells(row)]
+        prompt = self.file.prompt(row)
+        responses = [self._text(*cell) for cell in self._cells(row, self.responses)]
         return comparison(prompt, responses, self._mean(row, prompt), self.verdicts[0])
 
     def _cells(self, row: Row, paths: Paths) -> list[Cell]:
@@ -122,25 +115,20 @@ class DescribedLabels:
             return [(find(row, path), path) for path in paths]
         return [(item, paths[0]) for item in as_list(find(row, paths[0]), paths[0])]
 
-    def _response_cells(self, row: Row) -> list[Cell]:
-        return self._cells(row, self.responses)
-
     def _filled_verdicts(self, row: Row) -> list[Cell]:
         """One verdict for each annotator who gave one."""
         cells: list[Cell] = []
         for path in self.verdicts:
             value = find(row, path)
-            many = parse_list(value) if isinstance(value, str) else value
-            cells += [
-                (item, path) for item in (many if isinstance(many, list) else [value]) if not is_blank(item)
-            ]
+            items = parse_list(value)
+            cells += [(item, path) for item in ([value] if items is None else items) if not is_blank(item)]
         if not cells:
             raise BadRow("is missing or empty", self.verdicts[0])
         # One annotator's "cannot say" does not undo the others' verdicts.
         return [cell for cell in cells if self.columns.values.get(value_key(cell[0])) != "skip"] or cells
 
     def _present(self, cells: list[Cell], best: int | None = None) -> list[int]:
-        """A table has room for its largest set, so an empty cell is no response. In a pair it is one."""
+        """Which cells hold a response. Empty ones pad a row with fewer responses, except in a pair."""
         kept = [index for index, (cell, _) in enumerate(cells) if index == best or not is_blank(cell)]
         if len(self.responses) <= 2 or len(kept) < 2:
             return list(range(len(cells)))
@@ -173,9 +161,8 @@ class DescribedLabels:
         if self.columns.values:
             side = self._meaning(value, prompt)
             if side is None:
-                raise refuse(
-                    value, path, f"one of the values in --data.columns ({listed(self.columns.values)})"
-                )
+                known = listed(self.columns.values)
+                raise refuse(value, path, f"one of the values in --data.columns ({known})")
             if side == TIE:
                 return None
         else:
@@ -195,20 +182,20 @@ class DescribedLabels:
         shown_starts, numbered = set(), False
         for row in self.file.all_rows():
             try:
-                starts = {0: 0, len(self._response_cells(row)): 1}
+                starts = {0: 0, len(self._cells(row, self.responses)): 1}
                 votes = [as_whole_number(*cell) for cell in self._filled_verdicts(row)]
             except BadRow:
-                continue  # reported when its turn comes
+                continue  # reported when the row is read
             numbered = True
             shown_starts |= {starts[vote] for vote in votes if vote in starts}
         if not numbered:
             return 0  # words or booleans, which the first row's error explains
         where = f"{self.file.table.name}: field '{self.verdicts[0]}'"
-        if not shown_starts:
-            raise UserError(
-                f"{where} may count from 0 or from 1: no row shows which. "
-                "Add count_from: 0 or count_from: 1 to --data.columns."
-            )
+        require(
+            shown_starts,
+            f"{where} may count from 0 or from 1: no row shows which. "
+            "Add count_from: 0 or count_from: 1 to --data.columns.",
+        )
         require(
             len(shown_starts) == 1,
             f"{where} holds both 0 and the number of responses, so it is no index. {_SAY_WHAT_VALUES_MEAN}.",

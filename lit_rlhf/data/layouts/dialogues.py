@@ -1,4 +1,4 @@
-"""Part two whole texts or conversations into the prompt that they share and the responses that differ."""
+"""Split two whole texts or conversations into the prompt that they share and the responses that differ."""
 
 import re
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from lit_rlhf.records import Message, Prompt
 HH_TURN = "\n\nAssistant:"
 
 
-def part_sides(
+def split_sides(
     prompt: Prompt | None, sides: Sequence[Any], fields: Sequence[object]
 ) -> tuple[Prompt, list[str]]:
     """`prompt` is the row's own, if it has one. `sides` are two texts or two conversations."""
     named = list(zip(sides, fields, strict=True))
     if all(isinstance(side, list | tuple) for side in sides):
-        return _part_conversations(prompt, [as_messages(side, field) for side, field in named], fields)
+        return _split_conversations(prompt, [as_messages(side, field) for side, field in named], fields)
     if prompt is not None:
         return prompt, [as_response(side, field) for side, field in named]
     first, second = (as_text(side, field) for side, field in named)
@@ -37,14 +37,14 @@ def _end_of_shared_prompt(first: str, second: str) -> int:
         return turn + len(HH_TURN)
     if all(side[shared : shared + 1].isspace() or len(side) == shared for side in (first, second)):
         return len(first[:shared].rstrip())
-    # Never part inside a word, and leave the space to the responses, where tokenizers expect it.
+    # Never split inside a word, and leave the space to the responses, where tokenizers expect it.
     backwards = re.match(r"\S*\s+", first[:shared][::-1])
     if backwards:
         return shared - backwards.end()
-    return 0 if first[:shared].isascii() else shared  # scripts without spaces part anywhere
+    return 0 if first[:shared].isascii() else shared  # scripts without spaces split anywhere
 
 
-def _part_conversations(
+def _split_conversations(
     prompt: Prompt | None, sides: list[list[Message]], fields: Sequence[object]
 ) -> tuple[Prompt, list[str]]:
     shared = min(_shared_length(*sides), min(map(len, sides)) - 1)

@@ -1,22 +1,19 @@
 """Prompts and demonstrations, from a file of their own or from a file of labels."""
 
 import re
-from typing import Any
 
-from lit_rlhf.data.layouts.context import Context, Layout
+from lit_rlhf.data.layouts.file_info import FileInfo, Layout
 from lit_rlhf.data.layouts.judgements import winner
-from lit_rlhf.data.layouts.paths import column_of, find, is_nested
-from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, BadRow, Row, Skip
+from lit_rlhf.data.layouts.paths import Path, column_of, find, is_nested
+from lit_rlhf.data.rows import BadRow, Row, Skip
 from lit_rlhf.data.values import as_messages, as_response, as_text, is_blank
 from lit_rlhf.records import Example, Prompt, column_key
 
-_DECIMAL_COMMA = re.compile(r"[+-]?\d+,\d+")
 
-
-class Examples:
+class ExampleReader:
     """Reads rows as examples. Whenever there is a response, the rewards also get it as `response`."""
 
-    def __init__(self, file: Context, need_response: bool) -> None:
+    def __init__(self, file: FileInfo, need_response: bool) -> None:
         self.file = file
         self.need_response = need_response
         self.response_path = file.response_paths[0] if file.response_paths else None
@@ -27,41 +24,31 @@ class Examples:
             if not is_nested(path) or column_key(path) in file.names
         }
         self.is_csv = file.table.cells_are_text
-        self.plain_column = self._plain_column()
-
-    def _plain_column(self) -> str | None:
-        """The prompt's column, if a row needs nothing more than to have it taken out."""
-        file = self.file
-        needs_more = (
-            self.need_response or file.response_paths or file.columns.keep or file.table.rewrites_decimals
-        )
-        column = file.prompt_paths[0] if len(file.prompt_paths) == 1 and not needs_more else None
+        self.reads_messages = need_response and file.has("messages") and "messages" not in self.prompt_columns
+        # The prompt's column, if a row needs nothing more than to have it taken out.
+        column = file.prompt_paths[0] if len(file.prompt_paths) == 1 else None
+        needs_more = need_response or file.response_paths or file.columns.keep or file.table.rewrites_decimals
         is_plain = column in self.prompt_columns and (column == "prompt" or not file.has("prompt"))
-        return column if isinstance(column, str) and is_plain else None
+        self.plain_column = str(column) if is_plain and not needs_more else ""
 
     def read(self, row: Row) -> Example:
         # The largest files hold plain prompts, and a million of those should not wait on the cases below.
         text = row.get(self.plain_column) if self.plain_column else None
         if type(text) is str and text[:1].isalnum() and not (self.is_csv and None in row.values()):
-            if len(text) > MAX_ROW_CHARACTERS or not text.isascii():
-                as_text(text, self.plain_column)
             columns = row.copy() if len(row) > 1 else {}
-            columns.pop(self.plain_column or "", None)
-            return Example(text, None, columns)
+            columns.pop(self.plain_column, None)
+            return Example(as_text(text, self.plain_column), None, columns)
         prompt, response = self.file.prompt(row), None
         if self.response_path is not None:
-            response = self._response(row)
+            response = self._response(row, self.response_path)
         elif isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
             prompt, response = prompt[:-1], prompt[-1]["content"]
-        elif self.file.has("messages") and "messages" not in self.prompt_columns:
-            prompt, response = self._from_messages(row, prompt)
+        elif self.reads_messages and isinstance(turns := row.get("messages"), list) and len(turns) > 1:
+            # Some chat sets have the first question as `prompt`, and the whole dialogue as `messages`.
+            prompt, response = as_messages(turns, "messages")[:-1], as_response(turns, "messages")
         if self.need_response and response is None:
-            field = self.response_path
-            raise (
-                BadRow("does not end in the assistant's turn")
-                if field is None
-                else BadRow("is missing", field)
-            )
+            problem = "does not end in the assistant's turn" if self.response_path is None else "is missing"
+            raise BadRow(problem, self.response_path)
         return self._example(row, prompt, response)
 
     def from_labels(self, labels: Layout, row: Row) -> Example:
@@ -78,34 +65,26 @@ class Examples:
         except BadRow:
             if self.need_response or not self.file.prompt_paths:
                 raise
-            return self._example(row, self.file.prompt(row), None)  # not yet labelled, but a sound prompt
+            return self._example(row, self.file.prompt(row), None)  # not yet labelled, but a valid prompt
 
-    def _response(self, row: Row) -> str | None:
-        assert self.response_path is not None
-        value = find(row, self.response_path)
+    def _response(self, row: Row, path: Path) -> str | None:
+        value = find(row, path)
         if is_blank(value) and not isinstance(value, str):
             return None
         try:
-            return as_response(value, self.response_path)
+            return as_response(value, path)
         except BadRow:
             if self.need_response or self.file.columns.response:
                 raise
             return None  # such as a list of references under `output`, which the rewards still get
 
-    def _from_messages(self, row: Row, prompt: Prompt) -> tuple[Prompt, str | None]:
-        """Some chat sets have the first question as `prompt`, and the whole dialogue as `messages`."""
-        turns = row.get("messages")
-        if not self.need_response or not isinstance(turns, list) or len(turns) < 2:
-            return prompt, None
-        return as_messages(turns, "messages")[:-1], as_response(turns, "messages")
-
     def _example(self, row: Row, prompt: Prompt, response: str | None) -> Example:
         if is_blank(prompt):
             paths = self.file.prompt_paths
             raise BadRow("is empty", paths[0]) if paths else BadRow("has two sides that share no prompt")
-        columns = {name: value for name, value in row.items() if name not in self.prompt_columns}
+        columns = {name: cell for name, cell in row.items() if name not in self.prompt_columns}
         if self.is_csv:
-            columns = {name: self._as_cleanly_saved(name, cell) for name, cell in columns.items()}
+            self._tidy_cells(columns)
         if "prompt" in columns:
             columns["original_prompt"] = columns.pop("prompt")
         if response is not None:
@@ -116,11 +95,11 @@ class Examples:
             columns[name] = find(row, path)
         return Example(prompt, response, columns)
 
-    def _as_cleanly_saved(self, name: str, cell: Any) -> Any:
+    def _tidy_cells(self, columns: Row) -> None:
         """A reward that calls float() on a column should not need to know where the file was saved."""
-        has_comma = (
-            self.file.table.rewrites_decimals and isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell)
-        )
-        if has_comma and name != self.response_path:
-            return cell.replace(",", ".")
-        return "" if cell is None else cell
+        rewrites = self.file.table.rewrites_decimals
+        for name, cell in columns.items():
+            if cell is None:
+                columns[name] = ""
+            elif rewrites and name != self.response_path and re.fullmatch(r"[+-]?\d+,\d+", str(cell)):
+                columns[name] = cell.replace(",", ".")

@@ -1,4 +1,4 @@
-"""Make each kind of label, refusing a broken one and skipping one that says nothing."""
+"""Make each kind of label, refusing a broken one and skipping one that states no preference."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,6 @@ from lit_rlhf.data.rows import BadRow, Skip
 from lit_rlhf.records import Label, Prompt
 
 TIE = "tie"
-IDENTICAL = "identical responses"
 
 
 def best_of(prompt: Prompt, responses: Sequence[str], best: int | None, field: object) -> Label:
@@ -60,4 +59,4 @@ def _require_several(responses: Sequence[str]) -> None:
 
 def _require_different(prompt: Prompt, responses: Sequence[str]) -> None:
     if len(set(responses)) == 1:
-        raise Skip(IDENTICAL, prompt)
+        raise Skip("identical responses", prompt)

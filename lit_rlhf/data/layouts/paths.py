@@ -14,10 +14,12 @@ Path = str | int
 
 def find(row: Row, path: Path) -> Any:
     """The value at `path`, or None. The row's keys are already plain."""
+    if isinstance(path, str) and path in row:  # nearly every call, so it comes first
+        return row[path]
     key = column_of(row, path)
     if key is None:
         return None
-    is_whole_path = isinstance(path, int) or key in (path, column_key(path))
+    is_whole_path = isinstance(path, int) or key == column_key(path)
     return row[key] if is_whole_path else _descend(row[key], _steps(str(path))[1:])
 
 
@@ -54,16 +56,13 @@ def _steps(path: str) -> tuple[str, ...]:
 
 def _descend(value: Any, steps: tuple[str, ...]) -> Any:
     for taken, step in enumerate(steps, 1):
-        if isinstance(value, str):
-            value = parse_list(value)
         if isinstance(value, dict):
             value = with_plain_keys(value).get(step)
-        elif not isinstance(value, list | tuple):
+            continue
+        items = parse_list(value)
+        if items is not None and step == "*":
+            return [_descend(item, steps[taken:]) for item in items]
+        if not (items and _is_position(step.removeprefix("-")) and -len(items) <= int(step) < len(items)):
             return None
-        elif step == "*":
-            return [_descend(item, steps[taken:]) for item in value]
-        elif _is_position(step.removeprefix("-")) and -len(value) <= int(step) < len(value):
-            value = value[int(step)]
-        else:
-            return None
+        value = items[int(step)]
     return value

@@ -6,9 +6,9 @@ from functools import partial
 from itertools import count, takewhile
 
 from lit_rlhf.data.layouts.columns import Columns
-from lit_rlhf.data.layouts.context import Context, Layout
 from lit_rlhf.data.layouts.described import DescribedLabels
-from lit_rlhf.data.layouts.dialogues import HH_TURN, part_sides
+from lit_rlhf.data.layouts.dialogues import HH_TURN, split_sides
+from lit_rlhf.data.layouts.file_info import FileInfo, Layout
 from lit_rlhf.data.layouts.judgements import best_of, comparison, ranking
 from lit_rlhf.data.layouts.paths import find
 from lit_rlhf.data.rows import BadRow, Row, Skip
@@ -22,18 +22,19 @@ from lit_rlhf.data.values import (
     refuse,
     truth_of,
 )
-from lit_rlhf.records import Label
+from lit_rlhf.records import Label, Prompt
 
 LABEL_NAMES = (
     *("responses", "best", "ranks", "score", "difference", "chosen", "rejected"),
     *("history", "human_ref_a", "human_ref_b", "summaries", "choice", "sample", "sample0", "sample1"),
     *("conversation_a", "conversation_b", "winner", "response_1", "response_2", "preference_strength"),
 )
+_VERDICTS = ("best", "ranks", "difference")
 _ARENA_WINNERS = {"model_a": 0, "model_b": 1, "tie": None, "tie (bothbad)": None, "both_bad": None}
 
 
-def published_layout(file: Context) -> Layout | None:
-    def own(name: str, read: Callable[[Context, Row], Label]) -> Layout:
+def published_layout(file: FileInfo) -> Layout | None:
+    def own(name: str, read: Callable[[FileInfo, Row], Label]) -> Layout:
         return Layout(name, partial(read, file))
 
     def described(name: str, **columns: object) -> Layout:
@@ -41,7 +42,7 @@ def published_layout(file: Context) -> Layout | None:
         return Layout(name, DescribedLabels(replace(file, columns=spec)).read)
 
     has, has_prompt = file.has, bool(file.prompt_paths)
-    if has_prompt and has("responses") and file.first_of(("best", "ranks", "difference")):
+    if has_prompt and has("responses") and file.first_of(_VERDICTS):
         return own("lit-rlhf labels", _ours)
     if has("chosen", "rejected"):
         is_hh = not has_prompt and any(map(_is_hh_dialogue, file.sample))
@@ -63,11 +64,8 @@ def published_layout(file: Context) -> Layout | None:
         return described("OpenAI lm-human-preferences", response="sample", score="score")
     if has_prompt and file.response_paths and has("score"):
         return described("lit-rlhf labels", response=file.response_paths[0], score="score")
-    if (
-        has_prompt
-        and file.response_paths
-        and any(truth_of(row.get("label")) is not None for row in file.sample)
-    ):
+    has_booleans = any(truth_of(row.get("label")) is not None for row in file.sample)
+    if has_prompt and file.response_paths and has_booleans:
         return own("TRL unpaired", _unpaired)
     return None
 
@@ -76,63 +74,62 @@ def _is_hh_dialogue(row: Row) -> bool:
     return isinstance(chosen := row.get("chosen"), str) and HH_TURN in chosen
 
 
-def _ours(file: Context, row: Row) -> Label:
+def _ours(file: FileInfo, row: Row) -> Label:
     prompt = file.prompt(row)
-    given = [field for field in ("best", "ranks", "difference") if not is_blank(row.get(field))]
+    given = [field for field in _VERDICTS if not is_blank(row.get(field))]
     if not given and truth_of(row.get("skipped")):
         raise Skip("passed over by the labeller", prompt)
     if not given:
-        raise BadRow("is missing or empty", file.first_of(("best", "ranks", "difference"))[0])
+        raise BadRow("is missing or empty", file.first_of(_VERDICTS)[0])
     if len(given) > 1:
         raise BadRow(f"has both {given[0]} and {given[1]}. Keep one")
     responses = [as_response(item, "responses") for item in as_list(row.get("responses"), "responses")]
-    if given == ["best"]:
-        return best_of(prompt, responses, as_whole_number(row["best"], "best"), "best")
-    if given == ["ranks"]:
-        ranks = [file.number(rank, "ranks") for rank in as_list(row["ranks"], "ranks")]
-        return ranking(prompt, responses, ranks, "ranks")
-    return comparison(prompt, responses, file.number(row["difference"], "difference"), "difference")
+    return _label(file, row, prompt, responses, given[0])
 
 
-def _unpaired(file: Context, row: Row) -> Label:
+def _label(file: FileInfo, row: Row, prompt: Prompt, responses: list[str], field: str) -> Label:
+    """The label whose verdict is in `field`: ranks, a difference, or the index of the best response."""
+    value = row.get(field)
+    if field == "ranks":
+        return ranking(prompt, responses, [file.number(rank, field) for rank in as_list(value, field)], field)
+    if field == "difference":
+        return comparison(prompt, responses, file.number(value, field), field)
+    return best_of(prompt, responses, as_whole_number(value, field), field)
+
+
+def _unpaired(file: FileInfo, row: Row) -> Label:
     field = file.response_paths[0]
     if (good := truth_of(row.get("label"))) is None:
         raise refuse(row.get("label"), "label", "true or false")
     return Label(file.prompt(row), (as_response(find(row, field), field),), score=float(good))
 
 
-def _summaries(file: Context, row: Row) -> Label:
+def _summaries(file: FileInfo, row: Row) -> Label:
     prompt = as_text(find(row, "info.post") or find(row, "info.article"), "info.post")
     summaries = as_list(find(row, "summaries[].text"), "summaries")
     responses = [as_text(summary, "summaries[].text") for summary in summaries]
-    return best_of(prompt, responses, as_whole_number(row.get("choice"), "choice"), "choice")
+    return _label(file, row, prompt, responses, "choice")
 
 
 def _arena(row: Row) -> Label:
     fields = ("conversation_a", "conversation_b")
-    prompt, responses = part_sides(None, [as_messages(row.get(field), field) for field in fields], fields)
+    prompt, responses = split_sides(None, [as_messages(row.get(field), field) for field in fields], fields)
     verdict = str(row.get("winner")).strip().lower()
     if verdict not in _ARENA_WINNERS:
         raise refuse(row.get("winner"), "winner", "model_a, model_b, tie or tie (bothbad)")
     return best_of(prompt, responses, _ARENA_WINNERS[verdict], "winner")
 
 
-def _helpsteer(file: Context, row: Row) -> Label:
+def _helpsteer(file: FileInfo, row: Row) -> Label:
     responses = [as_response(row.get(field), field) for field in ("response_1", "response_2")]
     strength = file.number(row.get("preference_strength"), "preference_strength")
-    return best_of(
-        file.prompt(row), responses, int(strength > 0) if strength else None, "preference_strength"
-    )
+    best = int(strength > 0) if strength else None
+    return best_of(file.prompt(row), responses, best, "preference_strength")
 
 
-def _samples(file: Context, row: Row) -> Label:
+def _samples(file: FileInfo, row: Row) -> Label:
     fields = list(takewhile(row.__contains__, (f"sample{number}" for number in count())))
-    while len(fields) > 2 and is_blank(row[fields[-1]]):  # a table has room for its largest set
+    while len(fields) > 2 and is_blank(row[fields[-1]]):  # padding in a row with fewer responses
         fields.pop()
     responses = [as_text(file.tokens.text_of(row[field], field), field) for field in fields]
-    if file.has("best"):
-        best = as_whole_number(row.get("best"), "best")
-        return best_of(file.prompt(row), responses, best, "best")
-    return comparison(
-        file.prompt(row), responses, file.number(row.get("difference"), "difference"), "difference"
-    )
+    return _label(file, row, file.prompt(row), responses, "best" if file.has("best") else "difference")

@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from unittest import mock
 
 import torch
+from lit_rlhf.models.fast.packing import padded_inputs
+from lit_rlhf.types import Rollout
 from running import train
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -13,10 +15,8 @@ from lit_rlhf.functional.logprobs import logprobs_from_logits
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models import families
 from lit_rlhf.models.actor import Actor
-from lit_rlhf.models.fast.packing import padded_inputs
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.types import Rollout
 
 
 @dataclass

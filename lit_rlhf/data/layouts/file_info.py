@@ -3,19 +3,21 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from lit_rlhf.data.layouts.columns import Columns, Paths
 from lit_rlhf.data.layouts.paths import find
 from lit_rlhf.data.layouts.token_ids import TokenDecoder
 from lit_rlhf.data.rows import BadRow, Row, Table
-from lit_rlhf.data.values import as_messages, as_number, as_prompt, as_text, is_blank
+from lit_rlhf.data.values import as_messages, as_number, as_text, is_blank
 from lit_rlhf.records import Prompt
 
 # In order of precedence. Beside another of these, `text` is usually a passage or a transcript.
 PROMPT_NAMES = ("prompt", "messages", "instruction", "question", "query", "conversations", "text")
 RESPONSE_NAMES = ("response", "completion", "output")
 _CONVERSATIONS = ("messages", "conversations")
+_SAMPLE_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -26,12 +28,16 @@ class Layout:
 
 
 @dataclass
-class Context:
+class FileInfo:
     table: Table
     columns: Columns
     tokens: TokenDecoder
-    sample: list[Row]  # the first rows
-    all_rows: Callable[[], Iterable[Row]]  # for the rare question that only the whole file answers
+    all_rows: Callable[[], Iterable[Row]]
+
+    @cached_property
+    def sample(self) -> list[Row]:
+        """The first rows, from which the layout is chosen."""
+        return list(islice(self.all_rows(), _SAMPLE_ROWS))
 
     @cached_property
     def names(self) -> dict[str, None]:
@@ -57,21 +63,21 @@ class Context:
         return self.columns.response or self.first_of(n for n in RESPONSE_NAMES if n not in self.prompt_paths)
 
     def prompt(self, row: Row) -> Prompt:
-        prompt = self._find_prompt(row)
-        # In a spreadsheet this is a merged cell or a slip. JSON can mean it: labels need no prompt.
+        path, *others = self.prompt_paths
+        value = find(row, path)
+        prompt: Prompt
+        if others:
+            parts = [as_text(part, at) for at in self.prompt_paths if not is_blank(part := find(row, at))]
+            prompt = "\n\n".join(parts) or as_text(value, path)
+        elif path in _CONVERSATIONS and isinstance(value, str) and value.startswith("["):
+            prompt = as_messages(value, path)
+        else:
+            value = self.tokens.text_of(value, path)
+            prompt = as_messages(value, path) if isinstance(value, list | tuple) else as_text(value, path)
+        # In a spreadsheet this is a merged cell or a mistake. In JSON it may be meant: labels need no prompt.
         if self.table.cells_are_text and is_blank(prompt):
-            raise BadRow("is empty", self.prompt_paths[0])
+            raise BadRow("is empty", path)
         return prompt
-
-    def _find_prompt(self, row: Row) -> Prompt:
-        paths = self.prompt_paths
-        if len(paths) > 1:
-            parts = [as_text(part, path) for path in paths if not is_blank(part := find(row, path))]
-            return "\n\n".join(parts) if parts else as_text(find(row, paths[0]), paths[0])
-        value = find(row, paths[0])
-        if paths[0] in _CONVERSATIONS and isinstance(value, str) and value.startswith("["):
-            return as_messages(value, paths[0])
-        return as_prompt(self.tokens.text_of(value, paths[0]), paths[0])
 
     def number(self, value: Any, field: object) -> float:
         return as_number(value, field, self.table.decimal)
