@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import sys
@@ -48,9 +49,16 @@ class Gradients(lightning.Callback):
 
 
 class Signaller(lightning.Callback):
-    """Sends one rank a signal in the middle of the step that SIGNAL_AT names, as "step,signal,rank"."""
+    """Sends one rank a signal in the middle of the step that SIGNAL_AT names, as "step,signal,rank".
+
+    At the same moment of the step that COPY_AT names, as "step,from,to", it copies what a kill would leave.
+    """
 
     def on_before_backward(self, trainer, module, loss):
+        step, *folders = os.environ.get("COPY_AT", "0").split(",")
+        if trainer.global_step + 1 == int(step) and trainer.is_global_zero:
+            del os.environ["COPY_AT"]
+            shutil.copytree(*folders)
         step, number, rank = map(int, os.environ.get("SIGNAL_AT", "0,0,0").split(","))
         if (trainer.global_step + 1, trainer.global_rank) == (step, rank):
             del os.environ["SIGNAL_AT"]

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning
 import pytest
 import yaml
 
@@ -15,7 +16,7 @@ from lit_rlhf.cli.training.lightning import TrainingCLI
 from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.rewards.reward_set import RewardSet
 from tests.cases import write_case
-from tests.harness import free_port, load, read_rows
+from tests.harness import Recorder, free_port, load, read_rows
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lit_rlhf"
@@ -77,14 +78,16 @@ def test_a_recipe_parses_reads_its_data_and_leaves_room_for_the_users(path):
 
 
 @pytest.mark.hub
-def test_the_readmes_python_example():
+def test_the_readmes_python_example(monkeypatch):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert len([line for line in example.splitlines() if line]) <= 12
-    names = {}
-    exec(example, names)
-    after = names["trainer"].callback_metrics["val/reward"]
-    untrained = type(names["policy"])(**{**names["policy"].hparams, "rewards": names["policy"].rewards})
-    before = names["trainer"].validate(untrained, names["data"], verbose=False)[0]["val/reward"]
+    # The run validates the untrained model itself, so listen in rather than load it again.
+    trainer, run = lightning.Trainer, Recorder()
+    monkeypatch.setattr(
+        lightning, "Trainer", lambda callbacks, **options: trainer(callbacks=[*callbacks, run], **options)
+    )
+    exec(example, {})
+    before, after = run.series("val/reward")
     assert after > before + 0.1
 
 

@@ -73,8 +73,10 @@ def test_when_it_reverts(scores, options, expected):
 )
 def test_a_wrecked_run_is_restored_and_goes_on_learning(method, options, model, caplog):
     def scores(*callbacks):
-        module = policy(model(), method, lr=0.002, val_every=2, **options)
-        return fit(module, data(val=16), Wrecker(8), *callbacks, max_steps=16).series("val/score")
+        # Slow enough to leave much to learn after the wreck, and with enough rows to measure it.
+        module = policy(model(), method, lr=0.001, val_every=2, **options)
+        run = fit(module, data(val=64, batch_size=8), Wrecker(8), *callbacks, max_steps=20)
+        return run.series("val/score")
 
     without, steered = scores(), scores(RevertToBest(), states := States())
 
@@ -89,7 +91,7 @@ def test_a_wrecked_run_is_restored_and_goes_on_learning(method, options, model, 
 
 def test_it_also_guards_supervised_training(model):
     module, revert = SupervisedPolicy(model(), lr=0.01, val_every=1), RevertToBest()
-    scores = fit(module, data(), Wrecker(3), revert, max_steps=4).series("val/score")
+    scores = fit(module, data(val=32, batch_size=24), Wrecker(3), revert, max_steps=4).series("val/score")
     assert revert.reverts == [3] and scores[4] > scores[2]
 
 

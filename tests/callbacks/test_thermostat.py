@@ -25,11 +25,21 @@ def test_worked_temperatures_with_no_float_drift(start, highest, diversities, ex
 
 
 def test_diversity_recovers_and_the_first_ratio_stays_one(model):
-    options = {"lr": 0.02, "schedule": "linear", "kl_coef": 0}
-    without = fit(policy(model(), **options), data(), max_steps=30)
-    steered = fit(
-        policy(model(), **options), data(), Thermostat(increment=0.25, max_temperature=8), max_steps=30
-    )
+    class Late(Thermostat):
+        """Lets the policy collapse first. In a race between the two, chance decides how far it gets."""
+
+        def on_report(self, trainer, module, report):
+            if report.step >= 10:
+                super().on_report(trainer, module, report)
+
+    def count(completions):  # unlike the share of "good", it has only one best response
+        return [text.split().count("good") / 4 for text in completions]
+
+    def run(*callbacks):
+        module = policy(model(), rewards=count, lr=0.03, schedule="linear", kl_coef=0, epochs=2)
+        return fit(module, data(batch_size=8), *callbacks, max_steps=30)
+
+    without, steered = run(), run(Late(threshold=0.9, increment=1, max_temperature=20))
 
     assert {sample.response.strip() for sample in without.reports[20].samples} == {"good good good good"}
     assert fmean(without.series("train/diversity")[-10:]) < 0.3  # one response in four samples is 0.25

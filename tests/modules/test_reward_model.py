@@ -88,10 +88,12 @@ def relabelled(kind):
 @pytest.mark.parametrize("backbone", ["bert", "gpt2"])
 @pytest.mark.parametrize("kind", ["best", "ranking", "rating", "comparison"])
 def test_it_learns_each_kind_of_label(kind, backbone, model):
+    # A rating shows one response, with no other to set it against, and the encoder is slow to learn from that.
+    batch_size, steps = (32, 140) if (kind, backbone) == ("rating", "bert") else (16, 60)
     run = fit(
         RewardModel(model(backbone), lr=0.003 if backbone == "bert" else 0.01, normalize_samples=32),
-        LabelDataModule(list(relabelled(kind)), batch_size=16),
-        max_steps=60,
+        LabelDataModule(list(relabelled(kind)), batch_size=batch_size),
+        max_steps=steps,
     )
     series = run.series("val/accuracy" if kind in ("best", "ranking") else "val/pearson")
     assert series[0] < 0.8 and series[-1] > 0.9

@@ -83,7 +83,7 @@ def test_the_kl_penalty_alone_pulls_the_policy_to_the_reference(model):
         lr=0.01,
         max_new_tokens=3,
     )
-    kl = fit(module, PromptDataModule(tiny.prompts(200), batch_size=8), max_steps=40).series("val/kl")
+    kl = fit(module, PromptDataModule(tiny.prompts(200), batch_size=16), max_steps=40).series("val/kl")
     assert kl[0] > 0.8 and kl[-1] < kl[0] / 2
 
 

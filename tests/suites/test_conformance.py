@@ -109,9 +109,10 @@ def test_replay_finds_the_actions_of_a_response(actor):
 
 @every_module
 def test_it_learns_the_toy_task(name, folder):
-    module, unseen = make(name, folder), tiny.prompts(32, seed=1)
+    # With small batches and large steps, a policy can settle on a poor response and explore no more.
+    module, unseen = make(name, folder, lr=0.01 if name == "supervised" else 0.005), tiny.prompts(32, seed=1)
     before = sum(tiny.goodness(module.generate(unseen))) / 32
-    fit(module, data(), max_steps=40)
+    fit(module, data(160, 32), max_steps=30)
     after = sum(tiny.goodness(module.generate(unseen))) / 32
     assert before < 0.35 and after > 0.7
 

@@ -10,11 +10,15 @@ from tests.cases import CASES, STEPS, write_case
 from tests.harness import assert_same_run, cli_job, load, read_rows, run_cli
 
 
-def interrupt_and_resume(config, strategy, *flags):
+def interrupt_and_resume(config, strategy, *flags, kill=True):
+    """Without `kill`, the broken run is a copy of the whole one, made at the moment of the kill."""
     fit = ["fit", "--config", config, *flags]
-    cli_job(strategy, *fit, "--run_dir", "whole").succeed()
-    killed = cli_job(strategy, *fit, "--run_dir", "broken", SIGNAL_AT=f"4,{signal.SIGKILL},0")
-    assert killed.wait()[0] == -signal.SIGKILL, killed.output
+    if kill:
+        cli_job(strategy, *fit, "--run_dir", "whole").succeed()
+        killed = cli_job(strategy, *fit, "--run_dir", "broken", SIGNAL_AT=f"4,{signal.SIGKILL},0")
+        assert killed.wait()[0] == -signal.SIGKILL, killed.output
+    else:
+        cli_job(strategy, *fit, "--run_dir", "whole", COPY_AT="4,whole,broken").succeed()
     assert load("broken/last.ckpt")["global_step"] == 3
     cli_job(strategy, *fit, "--run_dir", "broken", "--ckpt_path", "last").succeed()
     assert [row["step"] for row in read_rows("broken/metrics.jsonl")] == list(range(STEPS + 1))
@@ -23,7 +27,8 @@ def interrupt_and_resume(config, strategy, *flags):
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 @pytest.mark.parametrize("case", CASES)
 def test_resume_is_exact(case, strategy, model):
-    interrupt_and_resume(write_case(case, model), strategy)
+    # Two ranks are slow, so they share the first steps. test_kills.py really kills them.
+    interrupt_and_resume(write_case(case, model), strategy, kill=strategy == "single")
     assert_same_run("whole", "broken")
 
     if "lora" in CASES[case][2]:
@@ -43,7 +48,7 @@ def test_resume_is_exact(case, strategy, model):
 )
 def test_resume_is_exact_in_16_bits_with_gradient_checkpointing(strategy, precision, model):
     flags = ["--trainer.precision", precision, "--model.gradient_checkpointing", "true"]
-    interrupt_and_resume(write_case("ppo-critic", model), strategy, *flags)
+    interrupt_and_resume(write_case("ppo-critic", model), strategy, *flags, kill=strategy == "single")
     assert_same_run("whole", "broken")
     assert read_rows("whole/metrics.jsonl")[0]["val/kl"] == 0
 
