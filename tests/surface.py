@@ -53,7 +53,11 @@ def _meanings(docstring):
 def _constructors(kind):
     """Ours that take a class's arguments: its own, and each that it passes `**kwargs` on to."""
     for base in kind.__mro__:
-        if base.__module__.startswith("lit_rlhf") and {"__init__", "__new__"} & vars(base).keys():
+        if (
+            not getattr(base, "_is_protocol", False)
+            and base.__module__.startswith("lit_rlhf")
+            and {"__init__", "__new__"} & vars(base).keys()
+        ):
             yield base
             if not any(each.kind is each.VAR_KEYWORD for each in inspect.signature(base).parameters.values()):
                 return
@@ -65,7 +69,10 @@ def arguments(target):
     for owner in _constructors(target) if inspect.isclass(target) else [target]:
         meanings = _meanings(target.__doc__) | _meanings(owner.__init__.__doc__)
         for name, each in inspect.signature(owner).parameters.items():
-            if name in ("self", *found) or each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
+            if name in ("self", *found, *getattr(target, "without_options", ())) or each.kind in (
+                each.VAR_POSITIONAL,
+                each.VAR_KEYWORD,
+            ):
                 continue
             if each.kind is not each.KEYWORD_ONLY:
                 positions[name] = len(positions)
@@ -90,8 +97,7 @@ def flags(*command):
             mock.patch.object(argparse.ArgumentParser, "format_help", hand_over),
             mock.patch.dict(os.environ),
         ):
-            # Plain `fit --help` is answered without building the parser.
-            cli.run([*command, "--help", *(["all"] if command[0] in TRAINING_COMMANDS else [])])
+            cli.run([*command, "--help"])
     except _Asked as asked:
         return [
             action

@@ -1,6 +1,7 @@
 """The project as a whole: its layers, its recipes, its README and its wheel."""
 
 import ast
+import graphlib
 import os
 import re
 import shutil
@@ -15,13 +16,14 @@ import yaml
 from lit_rlhf.cli.training.lightning import TrainingCLI
 from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.rewards.reward_set import RewardSet
+from tests import surface
 from tests.cases import write_case
 from tests.harness import Recorder, free_port, load, read_rows
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lit_rlhf"
 # A folder may import only those before it. Those up to `rewards` know nothing of Lightning.
-LAYERS = ("common", "records", "functional", "fast", "run", "models", "rewards")
+LAYERS = ("common", "functional", "records", "fast", "run", "models", "rewards")
 LAYERS += ("training", "rollouts", "data", "callbacks", "modules", "cli")
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -58,6 +60,17 @@ def test_imports_point_one_way():
             )
             is_collective = re.match(r"torch\.distributed($|\.(?!tensor|fsdp|device_mesh))", name)
             assert not is_collective or path.name == "ranks.py", f"{path} may call a collective"
+
+
+def test_no_files_import_each_other_in_a_cycle():
+    graph = {name: set(imports(path)) & FILES.keys() - {"lit_rlhf"} for name, path in FILES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)
+
+
+def test_at_most_two_classes_stand_above_a_method():
+    for name in surface.MODULES:
+        above = surface.find(f"lit_rlhf.{name}").__mro__[1:]
+        assert 1 <= sum(kind.__module__.startswith("lit_rlhf") for kind in above) <= 2
 
 
 def test_help_and_inspect_do_not_import_torch():

@@ -6,8 +6,10 @@ from lit_rlhf.callbacks.console import Console
 from lit_rlhf.callbacks.examples import Examples
 from lit_rlhf.callbacks.gradient_check import GradientCheck
 from lit_rlhf.callbacks.loggers import TensorBoard, Wandb
+from lit_rlhf.callbacks.protocol import Steerable, Tunable
 from lit_rlhf.callbacks.revert import RevertToBest
 from lit_rlhf.callbacks.run_folder import RunFolder
+from lit_rlhf.callbacks.summary import Summary
 from lit_rlhf.callbacks.thermostat import Thermostat
 
 __all__ = [
@@ -18,7 +20,10 @@ __all__ = [
     "ReportCallback",
     "RevertToBest",
     "RunFolder",
+    "Steerable",
+    "Summary",
     "TensorBoard",
     "Thermostat",
+    "Tunable",
     "Wandb",
 ]

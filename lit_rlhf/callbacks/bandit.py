@@ -10,8 +10,18 @@ from lightning import Trainer
 
 from lit_rlhf.callbacks.arms import Exp3, Features, VowpalCover, rescaled
 from lit_rlhf.callbacks.base import ReportCallback, require_policy, require_validation
+from lit_rlhf.callbacks.protocol import Steerable
 from lit_rlhf.callbacks.run_folder import RunFolder
-from lit_rlhf.common import json_line, replacing, require, require_choice, require_extra, require_range
+from lit_rlhf.common import (
+    Count,
+    PositiveShare,
+    check_options,
+    check_value,
+    json_line,
+    replacing,
+    require,
+    require_extra,
+)
 from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.records import Report
 from lit_rlhf.run import runs
@@ -32,9 +42,9 @@ class BanditRewardWeights(ReportCallback):
         self,
         mode: Mode = "bandit_weighted",
         *,
-        every: int = 10,
-        val_limit: int = 200,
-        gamma: float = 0.07,
+        every: Count = 10,
+        val_limit: Count = 200,
+        gamma: PositiveShare = 0.07,
         payoff: Payoff = "quantile",
         reward: str | None = None,
     ) -> None:
@@ -45,15 +55,11 @@ class BanditRewardWeights(ReportCallback):
                 to train on. bandit_weighted and contextual learn which one's weight to raise.
             every: Iterations between choices.
             val_limit: The most validation prompts on which a choice's gains are measured.
-            gamma: Exp3's share of exploration, and its rate.
+            gamma: Exp3's share of exploration, and its learning rate.
             payoff: Rescale the mean gain by the quantiles of those before it, or leave it raw.
             reward: For mode single, the reward's name. Default: the first that trains.
         """
-        require_choice("BanditRewardWeights' mode", mode, Mode)
-        require_range("BanditRewardWeights' every", every, 1)
-        require_range("BanditRewardWeights' val_limit", val_limit, 1)
-        require_range("BanditRewardWeights' gamma", gamma, 0, 1, above=True)
-        require_choice("BanditRewardWeights' payoff", payoff, Payoff)
+        check_options(BanditRewardWeights, locals(), "BanditRewardWeights' ")
         require(
             reward is None or mode == "single",
             f"BanditRewardWeights' reward is for mode single, but the mode is {mode}.",
@@ -78,7 +84,7 @@ class BanditRewardWeights(ReportCallback):
             return [NO_CHANGE]
         return self.names + ([NO_CHANGE] if self.mode in _RAISING else [])
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Steerable, stage: str) -> None:
         if stage != "fit":
             return
         require_policy(self, pl_module)
@@ -89,7 +95,7 @@ class BanditRewardWeights(ReportCallback):
             "above 0. Add another to model.rewards, or remove the callback.",
         )
         if self.reward is not None:
-            require_choice("BanditRewardWeights' reward", self.reward, self.names)
+            check_value("BanditRewardWeights' reward", self.reward, Literal[*self.names])
         if self.mode in _LEARNING:
             require_validation(self, pl_module)
         if trainer.global_step == 0 or not self.history:  # a checkpoint's state is loaded after this
@@ -97,10 +103,10 @@ class BanditRewardWeights(ReportCallback):
             self._chooser = VowpalCover(count) if self.mode == "contextual" else Exp3([1] * count, self.gamma)
             self._mix = Exp3([reward.weight for reward in self._rewards], self.gamma)
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Steerable) -> None:
         self._write_history(trainer, pl_module)  # after a kill, the file can be ahead of the checkpoint
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Steerable, report: Report) -> None:
         if self.history and (
             self.mode in _FIXED or report.step % self.every or report.step == self.history[-1]["step"]
         ):
@@ -114,7 +120,7 @@ class BanditRewardWeights(ReportCallback):
         self._tell(trainer, report, entry)
         self._write_history(trainer, module)
 
-    def on_revert(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_revert(self, trainer: Trainer, module: Steerable, report: Report) -> None:
         """The recovery is not the doing of the arm now in play, so gains count from the restored policy."""
         if self.mode in _LEARNING:
             with module.phase("bandit"):
@@ -124,7 +130,7 @@ class BanditRewardWeights(ReportCallback):
         """A reward that applied to no row has no mean."""
         return {name: metrics[f"reward/{name}"] for name in self.names if f"reward/{name}" in metrics}
 
-    def _settle(self, module: Any, report: Report) -> dict[str, Any]:
+    def _settle(self, module: Steerable, report: Report) -> dict[str, Any]:
         """Measure the gains since the last choice, and pay that choice."""
         same_rows = report.validation is not None and len(report.validation.samples) <= self.val_limit
         evaluation: Any = report.validation if same_rows else module.evaluate("val", self.val_limit)
@@ -181,7 +187,7 @@ class BanditRewardWeights(ReportCallback):
             weights = "  ".join(f"{name} {weight:.3f}" for name, weight in entry["weights"].items())
             log.info(f"step {report.step} bandit: {paid}chose {entry['action']}. Weights: {weights}")
 
-    def _write_history(self, trainer: Trainer, module: Any) -> None:
+    def _write_history(self, trainer: Trainer, module: Steerable) -> None:
         header = {"format_version": HISTORY_FORMAT_VERSION, "mode": self.mode, "arms": self.arms}
 
         def write() -> None:
@@ -200,7 +206,7 @@ class BanditRewardWeights(ReportCallback):
         learned = {"chooser": self._chooser.state, "mix": self._mix.state, "means": self._means}
         return {"problem": self._problem(), "history": list(self.history), **learned}
 
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Steerable, checkpoint: dict[str, Any]) -> None:
         state = checkpoint["callbacks"].get(self.state_key)
         resumes = state is not None and trainer.state.fn == "fit"
         if resumes and state["problem"] != self._problem() and trainer.is_global_zero:

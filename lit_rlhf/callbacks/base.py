@@ -5,18 +5,21 @@ from typing import Any
 
 from lightning import Callback, Trainer
 
-from lit_rlhf.common import require
+from lit_rlhf.callbacks.protocol import Tunable
+from lit_rlhf.common import (
+    require,
+)
 from lit_rlhf.records import Report
 
 
 class ReportCallback(Callback):
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         """Called on every rank with the same report: at step 0, and after each iteration and its validation.
 
         It comes before the checkpoint is written, so whatever a callback decides here is in that checkpoint.
         """
 
-    def on_revert(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_revert(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         """Called on every rank once `RevertToBest` has restored the module, after this step's `on_report`."""
 
 
@@ -25,12 +28,12 @@ def improves(score: float, best: float | None) -> bool:
     return math.isfinite(score) and (best is None or score > best)
 
 
-def scored_alike(stored: dict[str, Any], module: Any) -> bool:
+def scored_alike(stored: dict[str, Any], module: Tunable) -> bool:
     """Whether `stored`, an earlier `scoring()`, still holds. An option that its release lacked cannot differ."""
     return all(stored.get(name, value) == value for name, value in module.scoring().items())
 
 
-def require_policy(callback: Callback, module: Any) -> None:
+def require_policy(callback: Callback, module: Tunable) -> None:
     require(
         hasattr(module, "controls"),
         f"{type(callback).__name__} needs a policy that learns from rewards (PPOPolicy or SCSTPolicy), and "
@@ -38,7 +41,7 @@ def require_policy(callback: Callback, module: Any) -> None:
     )
 
 
-def require_validation(callback: Callback, module: Any) -> None:
+def require_validation(callback: Callback, module: Tunable) -> None:
     require(
         module.validates,
         f"{type(callback).__name__} decides by validation, and this run has none. Set data.val_size or "

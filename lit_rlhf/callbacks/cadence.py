@@ -1,19 +1,14 @@
 """Doing something every so many steps or seconds, on all ranks together."""
 
-from typing import Any
-
-from lit_rlhf.common import require_range
+from lit_rlhf.callbacks.protocol import Tunable
 
 
 class Cadence:
-    def __init__(self, owner: str, every: int | None, every_seconds: float | None) -> None:
-        """Either may be None. `owner` names the callback in a message."""
-        require_range(f"{owner}'s every", every, 1)
-        require_range(f"{owner}'s every_seconds", every_seconds, 0, above=True)
+    def __init__(self, every: int | None, every_seconds: float | None) -> None:
         self.every, self.every_seconds = every, every_seconds
         self._last: float | None = None
 
-    def due(self, module: Any, step: int) -> bool:
+    def due(self, module: Tunable, step: int) -> bool:
         """Every rank must ask, once a report."""
         due = self.every is not None and step % self.every == 0
         if self.every_seconds is None:

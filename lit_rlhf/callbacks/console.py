@@ -1,98 +1,23 @@
-"""What a person watches: a progress bar, a line per validation, and a summary at the end."""
+"""A progress bar, around the run's summary."""
 
 import logging
 import time
 from datetime import timedelta
-from typing import Any
 
-import rich.console
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from rich.progress import BarColumn, Progress, TextColumn
-from rich.text import Text
 
-from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
-from lit_rlhf.callbacks.run_folder import RunFolder
-from lit_rlhf.common import counted, one_line, printable
-from lit_rlhf.records import Evaluation, Prompt, Report
-from lit_rlhf.run import runs
+from lit_rlhf.callbacks.protocol import Tunable
+from lit_rlhf.callbacks.summary import Summary, headline, metrics_line
+from lit_rlhf.records import Report
 
 log = logging.getLogger("lit_rlhf")
 
-_HEADLINE = {
-    "reward": "reward",
-    "kl": "KL",
-    "loss": "loss",
-    "accuracy": "accuracy",
-    "length_accuracy": "(longer wins)",
-    "pearson": "Pearson",
-    "length_pearson": "(length alone)",
-}
-_TRUNCATIONS = {
-    "truncated_prompts": "Some prompts are over the length limit, and were cut.",
-    "truncated_responses": "Some of the data's responses are over the length limit, and were cut.",
-    "dropped_labels": "Some labels were dropped, as their responses are identical within the length limit.",
-}
-_SHOWN_SAMPLES = 3
 _SECONDS_BETWEEN_LINES = 15  # where there is no terminal to draw a bar in
 
 
-def headline(metrics: dict[str, float], prefix: str = "") -> dict[str, float]:
-    shown = {label: metrics[prefix + name] for name, label in _HEADLINE.items() if prefix + name in metrics}
-    if "reward" in shown:
-        shown.pop("loss", None)  # a policy's loss says nothing of progress
-    return shown
-
-
-def _line(metrics: dict[str, float]) -> str:
-    return "  ".join(f"{printable(name)} {round(value, 3) + 0.0:.3f}" for name, value in metrics.items())
-
-
-def _prompt_line(prompt: Prompt) -> str:
-    """A conversation is shown by its last turn, which is what the response answers."""
-    return one_line(prompt if isinstance(prompt, str) else str(prompt[-1]["content"]))
-
-
-def _summary(evaluation: Evaluation) -> dict[str, Any]:
-    """What the closing summary compares, as plain values."""
-    metrics = evaluation.metrics
-    rewards = {
-        name.removeprefix("reward/"): value for name, value in metrics.items() if name.startswith("reward/")
-    }
-    answers = evaluation.samples[:_SHOWN_SAMPLES] if "length" in metrics else []
-    return {
-        "metrics": headline(metrics) | (rewards if len(rewards) > 1 else {}),
-        "samples": [[_prompt_line(each.prompt), one_line(each.response)] for each in answers],
-    }
-
-
-def _comparison(first: dict[str, Any], best: dict[str, Any]) -> list[str]:
-    if best["step"] == 0:
-        return ["No validation beat the first, so the best model is the one that the run started from."]
-    lines = [f"Validation, before → best (step {best['step']}):"]
-    for name, after in best["metrics"].items():
-        lines.append(
-            f"  {printable(name):<16}{first['metrics'].get(name, float('nan')):z8.3f} → {after:z.3f}"
-        )
-    for (prompt, before), (_, after) in zip(first["samples"], best["samples"], strict=False):
-        lines += [f"\n  prompt  {prompt}", f"  before  {before.strip()}", f"  after   {after.strip()}"]
-    return lines
-
-
-class _Printer(logging.Handler):
-    """Prints above the bar, and as plain text: users' text is never read as markup."""
-
-    def __init__(self, console: rich.console.Console) -> None:
-        super().__init__()
-        self.console = console
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.console.print(Text(printable(record.getMessage())), soft_wrap=True)
-
-
-class Console(ProgressBar, ReportCallback):
-    """Shows on rank 0 whatever is logged to the `lit_rlhf` logger, which `RunFolder` also writes to log.txt."""
-
+class Console(Summary, ProgressBar):
     def __init__(self, *, bar: bool = True) -> None:
         """Shows the run at the terminal.
 
@@ -101,11 +26,8 @@ class Console(ProgressBar, ReportCallback):
         """
         super().__init__()
         self.bar = bar
-        self._summaries: dict[str, Any] = {}  # "first", and "best" with its step and score
-        self._printer: _Printer | None = None
         self._progress: Progress | None = None
         self._line_at = 0.0
-        self._warned: set[str] = set()
         self._began = (0, 0.0)  # the step and the time, for the pace
 
     def disable(self) -> None:
@@ -114,38 +36,14 @@ class Console(ProgressBar, ReportCallback):
     def enable(self) -> None:
         self.bar = True
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._summaries)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._summaries = dict(state_dict)
-
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Tunable, stage: str) -> None:
+        ProgressBar.setup(self, trainer, pl_module, stage)  # type: ignore[arg-type]
         super().setup(trainer, pl_module, stage)
-        if trainer.is_global_zero and self._printer is None:
-            self._printer = _Printer(rich.console.Console())
-            log.addHandler(self._printer)
-            log.setLevel(logging.INFO)
-            log.propagate = False  # or each line would show twice once a library configures logging
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if not scored_alike(self._summaries.get("scoring", {}), pl_module):
-            self._summaries.pop("best", None)
-        self._summaries["scoring"] = pl_module.scoring()
-        if self._printer is None:
-            return
-        for summary in pl_module.data.summaries:
-            log.info(summary)
-        sizes = ", ".join(f"{len(rows):,} {split}" for split, rows in pl_module.data.splits.items() if rows)
-        devices = f"{trainer.world_size} × {trainer.strategy.root_device.type}"
-        log.info(f"{type(pl_module).__name__} from {pl_module.pretrained}, on {devices}. Rows: {sizes}.")
-        if pl_module.lora is not None:
-            trainable = sum(weight.numel() for weight in pl_module.parameters() if weight.requires_grad)
-            log.info(f"LoRA: {trainable:,} parameters train.")
-        if trainer.global_step:
-            log.info(f"Resuming at step {trainer.global_step}.")
+    def on_train_start(self, trainer: Trainer, pl_module: Tunable) -> None:
+        super().on_train_start(trainer, pl_module)
         self._began = (trainer.global_step, time.monotonic())
-        if self.bar and self._printer.console.is_terminal:
+        if self.bar and self._printer and self._printer.console.is_terminal:
             columns = (
                 TextColumn("{task.fields[position]}"),
                 BarColumn(),
@@ -157,29 +55,20 @@ class Console(ProgressBar, ReportCallback):
             )
             self._progress.start()
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
-        if report.validation is not None:
-            summary, score = _summary(report.validation), report.validation.metrics["score"]
-            self._summaries.setdefault("first", summary)
-            if improves(score, self._summaries.get("best", {}).get("score")):
-                self._summaries["best"] = summary | {"step": report.step, "score": score}
-        if self._printer is None:
-            return
-        if "time/step" in report.metrics:
-            self._show_progress(trainer, module, report)
-        else:
+    def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
+        if "time/step" not in report.metrics:
             self._began = (report.step, time.monotonic())
-        if report.validation is not None:
-            log.info(f"step {report.step} validation: {_line(summary['metrics'])}")
-        self._warn_of_truncation(report)
+        elif self._printer is not None:
+            self._show_progress(trainer, module, report)
+        super().on_report(trainer, module, report)
 
-    def _show_progress(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def _show_progress(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         now, total = time.monotonic(), module.total_steps
         pace = (now - self._began[1]) / max(report.step - self._began[0], 1)
         left = [] if total is None else [pace * (total - report.step)]
         timers = [each.time_remaining() for each in trainer.callbacks if hasattr(each, "time_remaining")]  # type: ignore[attr-defined]
         left += [max(seconds, 0) for seconds in timers if seconds is not None]
-        status = _line(headline(report.metrics, "train/"))
+        status = metrics_line(headline(report.metrics, "train/"))
         status += f"  {timedelta(seconds=round(min(left)))} left" if left else ""
         position = f"step {report.step}" + (f"/{total}" if total else "")
         if self._progress is not None:
@@ -190,39 +79,11 @@ class Console(ProgressBar, ReportCallback):
             self._line_at = now
             log.info(f"{position}: {status}")
 
-    def _warn_of_truncation(self, report: Report) -> None:
-        """Once for each kind of loss, as the counts are in every step's metrics."""
-        for name, consequence in _TRUNCATIONS.items():
-            if report.metrics.get(f"train/{name}") and name not in self._warned:
-                self._warned.add(name)
-                log.warning(f"{consequence} train/{name} counts them.")
-
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Tunable) -> None:
         if self._progress is not None:
             self._progress.stop()
             self._progress = None
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self._printer is None:
-            return
-        if pl_module.report.step == 0 < trainer.global_step:
-            log.info(
-                f"The run has already reached its limit, at step {trainer.global_step}. Raise the limit to go on."
-            )
-        took = timedelta(seconds=round(pl_module.elapsed))
-        lines = [f"\nFinished {counted(trainer.global_step, 'step')} in {took}."]
-        if "best" in self._summaries:
-            lines += _comparison(self._summaries["first"], self._summaries["best"])
-        if folder := RunFolder.path_of(trainer):
-            lines += [f"\nRun folder: {folder}", f"Best model: {folder / runs.EXPORT}"]
-        log.info("\n".join(lines))
-
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: Tunable, stage: str) -> None:
         self.on_train_end(trainer, pl_module)
-        if self._printer is not None:
-            log.removeHandler(self._printer)
-            log.propagate = True
-            self._printer = None
-
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
-        self.teardown(trainer, pl_module, "")
+        super().teardown(trainer, pl_module, stage)

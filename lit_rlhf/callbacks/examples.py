@@ -2,13 +2,20 @@
 
 import logging
 from difflib import SequenceMatcher
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 from lightning import Trainer
 
 from lit_rlhf.callbacks.base import ReportCallback, require_policy
 from lit_rlhf.callbacks.cadence import Cadence
-from lit_rlhf.common import one_line, require_choice, require_range
+from lit_rlhf.callbacks.protocol import Steerable
+from lit_rlhf.common import (
+    Count,
+    Positive,
+    check_options,
+    one_line,
+)
+from lit_rlhf.common.options import Within
 from lit_rlhf.records import Example, Report, Sample, transcript
 
 log = logging.getLogger("lit_rlhf")
@@ -30,11 +37,11 @@ class Examples(ReportCallback):
     def __init__(
         self,
         *,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        prompts: int = 1,
+        every: Count | None = None,
+        every_seconds: Positive | None = None,
+        prompts: Count = 1,
         diff: Diff = "auto",
-        width: int = 300,
+        width: Annotated[int, Within(ge=2)] = 300,
     ) -> None:
         """Prints a prompt's samples from best to worst with their scores, and the greedy response.
 
@@ -46,17 +53,15 @@ class Examples(ReportCallback):
                 reference if it has one and otherwise with the prompt.
             width: Characters shown of each text.
         """
-        require_range("Examples' prompts", prompts, 1)
-        require_choice("Examples' diff", diff, Diff)
-        require_range("Examples' width", width, 2)
+        check_options(Examples, locals(), "Examples' ")
         self.prompts, self.diff, self.width = prompts, diff, width
-        self._cadence = Cadence("Examples", 10 if every is every_seconds is None else every, every_seconds)
+        self._cadence = Cadence(10 if every is every_seconds is None else every, every_seconds)
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Steerable, stage: str) -> None:
         if stage == "fit":
             require_policy(self, pl_module)
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Steerable, report: Report) -> None:
         if not report.samples or not self._cadence.due(module, report.step):
             return
         with module.phase("examples"):
@@ -66,7 +71,7 @@ class Examples(ReportCallback):
                 if trainer.is_global_zero:
                     log.info("\n".join([f"\nstep {report.step} example", *lines, ""]))
 
-    def _lines(self, module: Any, samples: list[Sample]) -> list[str]:
+    def _lines(self, module: Steerable, samples: list[Sample]) -> list[str]:
         prompt, columns = samples[0].prompt, samples[0].columns
         references = module.data.references_of(Example(prompt, columns.get("response"), columns))
         source = references[0] if references and self.diff == "auto" else transcript(prompt)

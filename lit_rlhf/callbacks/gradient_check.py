@@ -6,7 +6,8 @@ from typing import Any
 from lightning import Trainer
 
 from lit_rlhf.callbacks.base import ReportCallback
-from lit_rlhf.common import require_range
+from lit_rlhf.callbacks.protocol import Tunable
+from lit_rlhf.common import Count, check_options
 from lit_rlhf.models.sharding import local
 from lit_rlhf.records import Report
 
@@ -14,30 +15,30 @@ log = logging.getLogger("lit_rlhf")
 
 
 class GradientCheck(ReportCallback):
-    def __init__(self, *, steps: int = 3) -> None:
+    def __init__(self, *, steps: Count = 3) -> None:
         """Lists the trainable parameters whose gradient is missing or zero throughout the first iterations.
 
         Args:
             steps: Iterations to watch. In the first, nothing passes through a layer that starts at zero.
         """
-        require_range("GradientCheck's steps", steps, 1)
+        check_options(GradientCheck, locals(), "GradientCheck's ")
         self.steps = steps
         self.missing: list[str] = []
         self.zero: list[str] = []
         self._moved: dict[str, bool] = {}  # of the parameters that had a gradient: whether it was ever not 0
         self._until: int | None = None
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Tunable) -> None:
         self._moved, self._until = {}, trainer.global_step + self.steps
 
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Any, optimizer: Any) -> None:
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Tunable, optimizer: Any) -> None:
         if self._until is None:
             return
         for name, parameter in pl_module.named_parameters():
             if parameter.grad is not None and not self._moved.get(name):
                 self._moved[name] = bool(local(parameter.grad).any())
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         if self._until is None or (report.step < self._until and not report.final):
             return
         self._until = None

@@ -9,7 +9,8 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 
 from lit_rlhf.callbacks.base import ReportCallback, improves, require_validation, scored_alike
 from lit_rlhf.callbacks.cadence import Cadence
-from lit_rlhf.common import require_range
+from lit_rlhf.callbacks.protocol import Tunable
+from lit_rlhf.common import Count, NonNegative, Positive, PositiveShare, Whole, check_options
 from lit_rlhf.records import Report
 
 log = logging.getLogger("lit_rlhf")
@@ -19,17 +20,17 @@ class RevertToBest(ReportCallback):
     def __init__(
         self,
         *,
-        tolerance: float = 0.15,
-        margin: float = 0.05,
-        lookback: int = 1,
-        warmup_steps: int = 0,
-        warmup_seconds: float = 0.0,
-        every: int | None = None,
-        every_seconds: float | None = None,
-        lr_factor: float = 1.0,
-        max_reverts: int | None = None,
+        tolerance: NonNegative = 0.15,
+        margin: NonNegative = 0.05,
+        lookback: Count = 1,
+        warmup_steps: Whole = 0,
+        warmup_seconds: NonNegative = 0.0,
+        every: Count | None = None,
+        every_seconds: Positive | None = None,
+        lr_factor: PositiveShare = 1.0,
+        max_reverts: Count | None = None,
     ) -> None:
-        """Restores the weights, the optimizer's moments and β of the best validation when `val/score` collapses.
+        """Restores the weights, the optimizer state and β of the best validation when `val/score` collapses.
 
         Args:
             tolerance: How far the score may fall, as a share of |best|.
@@ -42,22 +43,16 @@ class RevertToBest(ReportCallback):
             lr_factor: Each revert multiplies the learning rate by this.
             max_reverts: End the run at this many reverts.
         """
-        require_range("RevertToBest's tolerance", tolerance, 0)
-        require_range("RevertToBest's margin", margin, 0)
-        require_range("RevertToBest's lookback", lookback, 1)
-        require_range("RevertToBest's warmup_steps", warmup_steps, 0)
-        require_range("RevertToBest's warmup_seconds", warmup_seconds, 0)
-        require_range("RevertToBest's lr_factor", lr_factor, 0, 1, above=True)
-        require_range("RevertToBest's max_reverts", max_reverts, 1)
+        check_options(RevertToBest, locals(), "RevertToBest's ")
         self.tolerance, self.margin, self.lookback = tolerance, margin, lookback
         self.warmup_steps, self.warmup_seconds = warmup_steps, warmup_seconds
         self.lr_factor, self.max_reverts = lr_factor, max_reverts
-        self._cadence = Cadence("RevertToBest", every, every_seconds)
+        self._cadence = Cadence(every, every_seconds)
         self.reverts: list[int] = []  # the steps at which they happened
         self._best: dict[str, Any] = {}  # step, score, snapshot, and how the score was measured
         self._recent: list[float] = []
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Tunable, stage: str) -> None:
         if stage != "fit":
             return
         require_validation(self, pl_module)
@@ -69,7 +64,7 @@ class RevertToBest(ReportCallback):
             callbacks, key=lambda each: (isinstance(each, Checkpoint | ProgressBar), each is self)
         )
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Tunable) -> None:
         if self._best and not scored_alike(self._best["scoring"], pl_module):
             self._best, self._recent = {}, []
             if trainer.is_global_zero:
@@ -77,7 +72,7 @@ class RevertToBest(ReportCallback):
         if self._best and self._best["snapshot"] is None:
             self._best["snapshot"] = pl_module.snapshot()
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         if self._cadence.due(module, report.step):
             module.ensure_validation()
         if report.validation is None:
@@ -101,10 +96,10 @@ class RevertToBest(ReportCallback):
         # Rounded, so that a score on the line, such as 0.68 under 0.8, is not below it. NaN is.
         return not round(best - fmean(self._recent) - max(self.tolerance * abs(best), self.margin), 12) <= 0
 
-    def _is_warm(self, module: Any, report: Report) -> bool:
+    def _is_warm(self, module: Tunable, report: Report) -> bool:
         return report.step >= self.warmup_steps and module.ranks.any(module.elapsed >= self.warmup_seconds)
 
-    def _revert(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def _revert(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         best, fallen = self._best, fmean(self._recent)
         with module.phase("revert"):
             module.restore(best["snapshot"])
@@ -131,7 +126,7 @@ class RevertToBest(ReportCallback):
         """A checkpoint holds its own snapshot, as best.ckpt may be of a later step than the one resumed from."""
         return {"best": self._best, "recent": self._recent, "reverts": list(self.reverts)}
 
-    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Tunable, checkpoint: dict[str, Any]) -> None:
         """A checkpoint of the best step is that snapshot already, so it need not hold it twice."""
         if self._best.get("step") == trainer.global_step:
             checkpoint["callbacks"][self.state_key]["best"] = self._best | {"snapshot": None}

@@ -10,7 +10,17 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_rlhf.callbacks.base import ReportCallback, improves, scored_alike
 from lit_rlhf.callbacks.loggers import RunLogger
-from lit_rlhf.common import first_line, link, require, require_range, write_text
+from lit_rlhf.callbacks.protocol import Tunable
+from lit_rlhf.common import (
+    Count,
+    Positive,
+    Whole,
+    check_options,
+    first_line,
+    link,
+    require,
+    write_text,
+)
 from lit_rlhf.fast.allocator import release_freed_memory
 from lit_rlhf.models.export import export
 from lit_rlhf.models.loading.sources import Source
@@ -19,7 +29,7 @@ from lit_rlhf.run import runs
 from lit_rlhf.run.journal import sample_row
 from lit_rlhf.run.signals import Interrupted, StopSignals
 from lit_rlhf.run.store import RunStore
-from lit_rlhf.training import internals
+from lit_rlhf.training.loop import dump_checkpoint
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
 log = logging.getLogger("lit_rlhf")
@@ -31,10 +41,10 @@ class RunFolder(Checkpoint, ReportCallback):
         path: str | Path | None = None,
         *,
         name: str = "run",
-        save_every: int | None = 50,
-        save_minutes: float | None = None,
-        keep_every: int | None = None,
-        log_samples: int = 16,
+        save_every: Count | None = 50,
+        save_minutes: Positive | None = None,
+        keep_every: Count | None = None,
+        log_samples: Whole = 16,
         write_report: bool = True,
     ) -> None:
         """Keeps logs, `last.ckpt`, `best.ckpt` and the export in one folder, and saves when told to stop.
@@ -48,10 +58,7 @@ class RunFolder(Checkpoint, ReportCallback):
             log_samples: Responses written to samples.jsonl at each validation, from it and from training.
             write_report: Write report.html when the run ends.
         """
-        require_range("save_every", save_every, 1)
-        require_range("save_minutes", save_minutes, 0, above=True)
-        require_range("keep_every", keep_every, 1)
-        require_range("log_samples", log_samples, 0)
+        check_options(RunFolder, locals())
         self.path = None if path is None else Path(path)
         self.name = name
         self.save_every, self.save_minutes, self.keep_every = save_every, save_minutes, keep_every
@@ -96,7 +103,7 @@ class RunFolder(Checkpoint, ReportCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Tunable, stage: str) -> None:
         if stage != "fit":
             return
 
@@ -107,7 +114,7 @@ class RunFolder(Checkpoint, ReportCallback):
         self._ranks = ranks_of(trainer)
         self.path = self._ranks.on_first(claim)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Tunable) -> None:
         step, state, checkpoint = trainer.global_step, self._loaded, trainer.ckpt_path
         require(
             len(set(self._ranks.gather(lambda: step))) == 1,
@@ -145,11 +152,11 @@ class RunFolder(Checkpoint, ReportCallback):
         )
         self._loaded = {}
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: Tunable) -> None:
         self._signals.install()
         self._saved_at = time.monotonic()
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         step = report.step
         self._kept = [f"{report.milestone}.ckpt"] if report.milestone else []
         if self.keep_every and step > 0 and step % self.keep_every == 0:
@@ -173,7 +180,7 @@ class RunFolder(Checkpoint, ReportCallback):
         if improved or scheduled or self._kept or report.final or any(signals) or any(overdue):
             if improved or self.best_score is None:  # with nothing to judge by, the latest is the best
                 self.best_step = step
-            checkpoint = internals.dump_checkpoint(trainer)
+            checkpoint = dump_checkpoint(trainer)
             names = self._kept + ([runs.BEST] if self.best_step == step else [])
             self._ranks.on_first(lambda: self.store.save(checkpoint, names))
             self._saved_at, self._saved = time.monotonic(), self.state_dict()
@@ -196,10 +203,10 @@ class RunFolder(Checkpoint, ReportCallback):
             for logger in self._loggers if rows else []:
                 logger.log_samples(rows, report.step)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: Tunable) -> None:
         self._signals.remove()
 
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: Tunable) -> None:
         if self._store is not None and (best := self._store.folder / runs.BEST).exists():
             release_freed_memory()
             source = Source(str(best), "", trust_remote_code=pl_module.sources.trust_remote_code)
@@ -218,10 +225,10 @@ class RunFolder(Checkpoint, ReportCallback):
         else:
             log.info(f"Report:     {folder / runs.REPORT}")
 
-    def teardown(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: Tunable, stage: str) -> None:
         self._close()
 
-    def on_exception(self, trainer: Trainer, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: Tunable, exception: BaseException) -> None:
         self._signals.remove()
         if self._store is not None and not isinstance(exception, Interrupted):
             self._store.note(f"error: {exception}")

@@ -1,18 +1,23 @@
 """Keeping a policy's samples varied by moving its temperature (Laban et al. 2021)."""
 
 from dataclasses import replace
-from typing import Any
 
 from lightning import Trainer
 
 from lit_rlhf.callbacks.base import ReportCallback, require_policy
-from lit_rlhf.common import require, require_range
+from lit_rlhf.callbacks.protocol import Steerable
+from lit_rlhf.common import (
+    Positive,
+    PositiveShare,
+    check_options,
+    require,
+)
 from lit_rlhf.records import Report
 
 
 class Thermostat(ReportCallback):
     def __init__(
-        self, *, threshold: float = 0.7, increment: float = 0.1, max_temperature: float = 2.0
+        self, *, threshold: PositiveShare = 0.7, increment: Positive = 0.1, max_temperature: Positive = 2.0
     ) -> None:
         """Raises the sampling temperature while the samples repeat each other, and lowers it when they do not.
 
@@ -21,12 +26,10 @@ class Thermostat(ReportCallback):
             increment: How far it moves after each iteration. It never falls below model.temperature.
             max_temperature: The highest that it goes.
         """
-        require_range("Thermostat's threshold", threshold, 0, 1, above=True)
-        require_range("Thermostat's increment", increment, 0, above=True)
-        require_range("Thermostat's max_temperature", max_temperature, 0, above=True)
+        check_options(Thermostat, locals(), "Thermostat's ")
         self.threshold, self.increment, self.max_temperature = threshold, increment, max_temperature
 
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Steerable, stage: str) -> None:
         if stage != "fit":
             return
         require_policy(self, pl_module)
@@ -46,7 +49,7 @@ class Thermostat(ReportCallback):
             f"above its threshold {self.threshold:g}. Raise model.num_samples or the threshold.",
         )
 
-    def on_report(self, trainer: Trainer, module: Any, report: Report) -> None:
+    def on_report(self, trainer: Trainer, module: Steerable, report: Report) -> None:
         if (diversity := report.metrics.get("train/diversity")) is None:
             return
         move = self.increment if diversity <= self.threshold else -self.increment

@@ -22,10 +22,14 @@ class _Formatter(argparse.HelpFormatter):
         return text if goes_unsaid else f"{text} (default: %(default)s)"
 
 
-def command_parser(name: str, description: str) -> argparse.ArgumentParser:
+def command_parser(name: str, description: str, add_help: bool = True) -> argparse.ArgumentParser:
     """A parser whose errors are `UserError`s, and that takes no abbreviations."""
     return _Parser(
-        prog=f"lit-rlhf {name}", description=description, allow_abbrev=False, formatter_class=_Formatter
+        prog=f"lit-rlhf {name}",
+        description=description,
+        allow_abbrev=False,
+        formatter_class=_Formatter,
+        add_help=add_help,
     )
 
 

@@ -7,7 +7,7 @@ from lit_rlhf.cli.arguments import add_read_options, command_parser, read_option
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
 from lit_rlhf.cli.responding import add_sampling_options, responses
-from lit_rlhf.common import printable, require_range
+from lit_rlhf.common import Count, check_value, printable
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.data.rows import Row
 from lit_rlhf.records import Prompt
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
     add_sampling_options(parser, num_samples=1)
     add_read_options(parser)
     options = parser.parse_args(arguments[1:])
-    require_range("--limit", options.limit, 1)
+    check_value("--limit", options.limit, Count | None)
     require_distinct(options.input, options.output)
 
     prompts, rows = [options.prompt], [{"prompt": options.prompt}]

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
-from lit_rlhf.common import as_json, counted, one_line, printable, require_range
+from lit_rlhf.common import Whole, as_json, check_value, counted, one_line, printable
 from lit_rlhf.data.reading import ReadResult, read
 from lit_rlhf.data.rows import listed
 from lit_rlhf.data.split import prompt_key
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
     )
     add_read_options(parser)
     given = parser.parse_args(arguments[1:])
-    require_range("--show", given.show, 0)
+    check_value("--show", given.show, Whole)
     reading = read(given.source, read_options(given), given.wanted)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8" if given.jsonl else None, errors="backslashreplace")

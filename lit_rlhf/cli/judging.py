@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable, Sequence
 
-from lit_rlhf.cli.model_flags import choose_device
+from lit_rlhf.cli.model_flags import choose_device, sources_of
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.records import Example
 
@@ -26,17 +26,16 @@ def load_judge(
     """A function from examples and their responses to the model's scores."""
     quieten()
 
-    from lit_rlhf.models.loading.sources import Sources
     from lit_rlhf.rewards import Classifier, LearnedReward
     from lit_rlhf.rewards.calling import TrainerState
     from lit_rlhf.rewards.reward_set import RewardSet
 
     held = {"dtype": options.dtype, "quantize": options.quantize}
     if options.label is None:
-        panel = RewardSet(LearnedReward(name, reads=options.reads, **held))
+        rewards = RewardSet(LearnedReward(name, reads=options.reads, **held))
     else:
-        panel = RewardSet(Classifier(name, label=options.label, reads=options.reads or "joined", **held))
-    panel.load(Sources(options.trust_remote_code), choose_device(options.device))
+        rewards = RewardSet(Classifier(name, label=options.label, reads=options.reads or "joined", **held))
+    rewards.load(sources_of(options), choose_device(options.device))
     return lambda examples, texts: (
-        panel.score(examples, texts, [[]] * len(texts), TrainerState()).values[:, 0].tolist()
+        rewards.score(examples, texts, [[]] * len(texts), TrainerState()).values[:, 0].tolist()
     )

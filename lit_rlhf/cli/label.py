@@ -5,19 +5,26 @@ import json
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import Annotated, Any
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
 from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct
 from lit_rlhf.cli.responding import add_sampling_options, responses
-from lit_rlhf.common import UserError, explaining_failure, json_line, printable, require, require_range
+from lit_rlhf.common import (
+    Count,
+    UserError,
+    check_value,
+    explaining_failure,
+    json_line,
+    locking,
+    printable,
+    require,
+)
+from lit_rlhf.common.options import Within
 from lit_rlhf.data.reading import FORMAT_VERSION, read_examples
 from lit_rlhf.data.split import prompt_key
 from lit_rlhf.records import Example
@@ -41,8 +48,8 @@ def main(arguments: list[str]) -> None:
     add_sampling_options(parser, num_samples=4)
     add_read_options(parser)
     options = parser.parse_args(arguments[1:])
-    require_range("--num_samples", options.num_samples, 2)
-    require_range("--limit", options.limit, 1)
+    check_value("--num_samples", options.num_samples, Annotated[int, Within(ge=2)])
+    check_value("--limit", options.limit, Count | None)
     require(
         options.judge or not (options.label or options.reads), "--judge_label and --judge_reads need --judge."
     )
@@ -50,23 +57,10 @@ def main(arguments: list[str]) -> None:
     reading = read_examples(options.input, read_options(options))
     print(reading.summary(), file=sys.stderr)
 
-    with _locked(options.output):
+    lock_file = options.output.with_name(f".{options.output.name}.lock")
+    with locking(lock_file, f"Another process is labelling into {options.output}."):
         _label(reading.records[: options.limit], options)
-
-
-@contextmanager
-def _locked(output: Path) -> Iterator[None]:
-    lock = FileLock(output.with_name(f".{output.name}.lock"))
-    with explaining_failure(output):
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"Another process is labelling into {output}.") from None
-    try:
-        yield
-        Path(lock.lock_file).unlink(missing_ok=True)
-    finally:
-        lock.release()
+        lock_file.unlink(missing_ok=True)
 
 
 def _label(examples: list[Example], options: argparse.Namespace) -> None:

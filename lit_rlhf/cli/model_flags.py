@@ -3,12 +3,17 @@
 import argparse
 from typing import Any
 
+from lit_rlhf.cli.arguments import switch
 from lit_rlhf.common import UserError, first_line
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", required=True, help="a hub name, an export, a checkpoint or a run's folder"
+    )
+    parser.add_argument("--revision", help="the branch, tag or commit of a model on the hub")
+    parser.add_argument(
+        "--fast_paths", **switch(True), help="false runs the model as plain transformers does"
     )
     parser.add_argument(
         "--device", default="auto", help="cpu, cuda, cuda:1 and so on (default: a GPU if there is one)"
@@ -21,6 +26,14 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--batch_size", type=int, default=32, help="rows per pass")
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with a model")
+
+
+def sources_of(options: argparse.Namespace) -> Any:
+    from lit_rlhf.fast.switch import FastPaths
+    from lit_rlhf.models.loading.sources import Sources
+
+    revisions = {options.model: options.revision}
+    return Sources(options.trust_remote_code, fast_paths=FastPaths(options.fast_paths), revisions=revisions)
 
 
 def choose_device(name: str) -> Any:

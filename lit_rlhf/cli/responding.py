@@ -3,12 +3,11 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 from lit_rlhf.cli.arguments import switch
-from lit_rlhf.cli.model_flags import choose_device
+from lit_rlhf.cli.model_flags import choose_device, sources_of
 from lit_rlhf.cli.quiet import quieten
-from lit_rlhf.common import require, require_range
+from lit_rlhf.common import Count, check_value, require
 from lit_rlhf.records import Prompt
 
 
@@ -34,7 +33,7 @@ def responses(
 ) -> Iterator[list[str]]:
     """Load the model, and give each prompt's responses. `places` are the prompts' rows in their file."""
     for name in ("num_samples", "batch_size", "max_new_tokens"):
-        require_range(f"--{name}", getattr(options, name), 1)
+        check_value(f"--{name}", getattr(options, name), Count | None)
     greedy = getattr(options, "greedy", False)
     require(not greedy or options.num_samples == 1, "--greedy has one answer, so --num_samples must be 1.")
     quieten()
@@ -45,22 +44,21 @@ def responses(
     from lit_rlhf.models.actor import Sampling
     from lit_rlhf.models.families import actor_class, load_actor
     from lit_rlhf.models.generation import respond
-    from lit_rlhf.models.loading.pretrained import open_pretrained
-    from lit_rlhf.models.loading.sources import Sources
+    from lit_rlhf.models.loading.pretrained import open_model
     from lit_rlhf.models.selector import LABELS, SelectorActor
 
-    keep_freed_memory()
+    if options.fast_paths:
+        keep_freed_memory()
     sampling, device = (
         Sampling(options.temperature, options.top_k, options.top_p),
         choose_device(options.device),
     )
-    pretrained = open_pretrained(Sources(options.trust_remote_code).resolve(options.model))
+    pretrained = open_model(sources_of(options), options.model, quantize=options.quantize, device=device)
     require(
         actor_class(pretrained) is not SelectorActor or pretrained.config.id2label == LABELS,
         f"{options.model} is an encoder that has not been trained to select words, so it cannot answer. "
         "Name a language model or a trained run.",
     )
-    pretrained = replace(pretrained, quantize=options.quantize, device=device)
     names = ("max_new_tokens", "max_prompt_tokens", "prompt_template", "system_prompt", "chat")
     settings = {name: getattr(options, name) for name in names}
     actor = load_actor(pretrained, getattr(torch, options.dtype), **settings).to(device)

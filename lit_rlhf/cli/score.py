@@ -7,7 +7,7 @@ from lit_rlhf.cli.arguments import add_read_options, command_parser, read_option
 from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
-from lit_rlhf.common import require_range
+from lit_rlhf.common import Count, check_value
 from lit_rlhf.data.reading import read_examples
 
 
@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> None:
     add_judge_options(parser)
     add_read_options(parser)
     options = parser.parse_args(arguments[1:])
-    require_range("--batch_size", options.batch_size, 1)
+    check_value("--batch_size", options.batch_size, Count | None)
     require_distinct(options.input, options.output)
     reading = read_examples(options.input, read_options(options), need_response=True, keep_rows=True)
     print(reading.summary(), file=sys.stderr)

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from filelock import FileLock, Timeout
+
 from lit_rlhf.common.errors import UserError
 
 
@@ -88,3 +90,19 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         shutil.rmtree(old, ignore_errors=True)
+
+
+@contextmanager
+def locking(path: Path, refusal: str) -> Iterator[None]:
+    """Hold a lock that the system frees however the process ends."""
+    lock = FileLock(path, blocking=False, thread_local=False)
+    with explaining_failure(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(refusal) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -23,12 +23,18 @@ _MOVED = {
     "checkpoint": "run.checkpoint",
     "distributed": "training.ranks models.sharding",
     "models.fast.packing": "fast.packing functional.padding",
+    **dict.fromkeys(("modules.acting", "modules.engine", "modules.resumable"), "modules.base"),
+    "internals": "training.loop",
+    "modules.judging": "rewards.labels",
+    "modules.offline": "rollouts.offline",
+    "rewards.options": "common.options rewards.pool",
     "rewards.panel": "rewards.reward_set",
     "runs": "run.runs",
     "strategy": "training.plugins",
-    "types": "records records.rollout",
+    "types": "records records.rollout functional.padding",
 }
-_RENAMED = {"RewardPanel": "RewardSet"}
+_RENAMED = {"RewardPanel": "RewardSet", "Context": "TokenizedPrompt", "Reading": "ModelOutput"}
+_RENAMED |= dict.fromkeys(("ActorModule", "Engine", "Resumable"), "TuningModule")
 
 
 class Forwards(MetaPathFinder, Loader):

@@ -18,6 +18,6 @@ class LabelDataModule(SplitDataModule):
         super().setup(stage)
         kinds = {split: labels[0].kind for split, labels in self.splits.items() if labels}
         require(
-            len(set(kinds.values())) == 1 or set(kinds.values()) == {"best", "ranking"},
+            len(set(kinds.values())) <= 1 or set(kinds.values()) == {"best", "ranking"},
             f"The splits hold different kinds of label: {kinds}. Only best and ranking go together.",
         )

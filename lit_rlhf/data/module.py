@@ -8,7 +8,7 @@ from typing import Any
 
 from lightning import LightningDataModule
 
-from lit_rlhf.common import require, require_range
+from lit_rlhf.common import Count, NonNegative, Whole, check_options, require
 from lit_rlhf.common.seeding import permutation, run_seed
 from lit_rlhf.data.order import StepBatches
 from lit_rlhf.data.reading import ReadOptions, ReadResult
@@ -25,10 +25,10 @@ class SplitDataModule(LightningDataModule, ABC):
         *,
         val_path: list[Any] | str | Path | None = None,
         test_path: list[Any] | str | Path | None = None,
-        batch_size: int = 32,
-        val_size: int | float = 128,
-        test_size: int | float = 0,
-        num_train: int | None = None,
+        batch_size: Count = 32,
+        val_size: Whole | NonNegative = 128,
+        test_size: Whole | NonNegative = 0,
+        num_train: Count | None = None,
         split_seed: int = 0,
         shuffle: bool = True,
         columns: dict[str, Any] | None = None,
@@ -54,10 +54,7 @@ class SplitDataModule(LightningDataModule, ABC):
             file_options: Settles an ambiguous file: its delimiter, header, encoding and the like.
         """
         super().__init__()
-        require_range("batch_size", batch_size, 1)
-        require_range("val_size", val_size, 0)
-        require_range("test_size", test_size, 0)
-        require_range("num_train", num_train, 1)
+        check_options(SplitDataModule, locals())
         self.sources = {"train": path, "val": val_path, "test": test_path}
         self.batch_size, self.val_size, self.test_size = batch_size, val_size, test_size
         self.num_train, self.split_seed, self.shuffle = num_train, split_seed, shuffle
@@ -71,7 +68,7 @@ class SplitDataModule(LightningDataModule, ABC):
     def _read(self, source: Any, options: ReadOptions) -> ReadResult[Any]: ...
 
     def setup(self, stage: str | None = None) -> None:
-        if not self.splits:
+        if not self.splits and stage != "predict":
             # Through the ranks, so that all stop with the message if one node lacks a file.
             (ranks_of(self.trainer) if self.trainer else Ranks()).gather(self._read_splits)
 
@@ -132,9 +129,14 @@ class SplitDataModule(LightningDataModule, ABC):
 
         return StepBatches(self.splits["train"], self.batch_size, run_seed() if self.shuffle else None, step)
 
-    def val_dataloader(self) -> StepBatches | list[StepBatches]:
-        # While fitting, the module validates within its iteration, so that a checkpoint holds the outcome.
-        return [] if self.trainer and self.trainer.state.fn == "fit" else self._whole("val")
+    def predict_dataloader(self) -> StepBatches:
+        """Every row of `path` in its own order, `batch_size` at a time."""
+        return StepBatches(
+            self._read(self.sources["train"], self.read_options).records, self.batch_size, None, lambda: 0
+        )
+
+    def val_dataloader(self) -> StepBatches:
+        return self._whole("val")
 
     def test_dataloader(self) -> StepBatches:
         return self._whole("test")

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from lit_rlhf.common import require, require_range
+from lit_rlhf.common import Count, check_options, require
 from lit_rlhf.data.module import SplitDataModule
 from lit_rlhf.data.reading import ReadOptions, ReadResult, read_examples
 from lit_rlhf.data.rows import listed
@@ -18,23 +19,32 @@ _REFERENCE_COLUMNS = ("references", "reference", "summaries", "summary", "target
 
 class PromptDataModule(SplitDataModule):
     def __init__(
-        self, *args: Any, first_words: int | None = None, references: str | None = None, **kwargs: Any
+        self,
+        path: list[Any] | str | Path,
+        *,
+        first_words: Count | None = None,
+        references: str | None = None,
+        **kwargs: Any,
     ) -> None:
         """Prompts, with their responses where a method learns from given ones.
 
         Args:
+            path: A file, an fsspec URL, a Hugging Face dataset, or the rows themselves.
             first_words: Keep only this many words of each plain prompt, to use documents as openings.
             references: The column that `test` compares responses with. Default: one named like `reference`
                 or `summaries`, or else the response.
         """
-        super().__init__(*args, **kwargs)
-        require_range("first_words", first_words, 1)
+        super().__init__(path, **kwargs)
+        check_options(PromptDataModule, locals())
         self.first_words = first_words
         self.references = references
         self._spellings: list[str] = []
 
     def _read(self, source: Any, options: ReadOptions) -> ReadResult[Example]:
-        need_response = getattr(self.trainer and self.trainer.lightning_module, "needs_responses", False)
+        learns = self.trainer is not None and not self.trainer.predicting
+        need_response = learns and getattr(
+            self.trainer and self.trainer.lightning_module, "needs_responses", False
+        )
         reading = read_examples(source, options, need_response=need_response)
         self._spellings += reading.spellings
         if self.first_words is not None:
@@ -50,7 +60,9 @@ class PromptDataModule(SplitDataModule):
     def setup(self, stage: str | None = None) -> None:
         super().setup(stage)
         require(
-            self.references is None or {self.references, column_key(self.references)} & {*self.column_names},
+            self.references is None
+            or stage == "predict"
+            or {self.references, column_key(self.references)} & {*self.column_names},
             f"data.references names {self.references!r}, but the columns are: {listed(self.column_names)}.",
         )
 

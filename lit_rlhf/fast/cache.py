@@ -1,9 +1,11 @@
-"""A key-value cache that grows in place. transformers' own copies all that it holds for each new token."""
+"""A KV cache that grows in place. transformers' own copies all that it holds for each new token."""
 
 from typing import Any
 
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
+
+from lit_rlhf.fast.switch import is_enabled
 
 _SPARE_TOKENS = 32
 
@@ -35,9 +37,9 @@ class GrowingLayer(DynamicLayer):
         return self.keys, self.values
 
 
-def grow_in_place(cache: Any) -> None:
+def grow_in_place(model: Any, cache: Any) -> None:
     """Convert the plain layers of a cache that has read its prompts. Windows and recurrent states stay."""
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
-    for index, layer in enumerate(layers):
+    for index, layer in enumerate(layers if is_enabled(model) else []):
         if type(layer) is DynamicLayer and layer.get_seq_length():
             layers[index] = GrowingLayer(layer)

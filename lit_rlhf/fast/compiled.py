@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
-from lit_rlhf.fast.head import Reading
+from lit_rlhf.fast.head import ModelOutput
 from lit_rlhf.fast.packing import additive_mask
 
 _MIN_LENGTH = 64
@@ -76,14 +76,14 @@ class StaticDecoder:
         self.rows = torch.arange(len(prefill.mask), device=prefill.mask.device)
         self.batch: _Batch | None = None
 
-    def start(self) -> Reading:
+    def start(self) -> ModelOutput:
         return self.prefill.start()
 
     def keep(self, rows: Tensor) -> None:
         """Rows may repeat only before the first `advance`."""
         self.rows = self.rows[rows]
 
-    def advance(self, tokens: Tensor) -> Reading:
+    def advance(self, tokens: Tensor) -> ModelOutput:
         if self.batch is None:
             self.batch = self._open()
         cache, visible = self.batch
@@ -92,7 +92,7 @@ class StaticDecoder:
         visible[:, self.slot] = True
         self.slot += 1
         hidden, logits = self.steps.run(self.prefill.model, cache, all_tokens, positions, visible)
-        return Reading(hidden[self.rows], logits[self.rows], None)
+        return ModelOutput(hidden[self.rows], logits[self.rows], None)
 
     def _open(self) -> _Batch:
         count = len(self.rows)

@@ -10,16 +10,20 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.fast.products import linear, onednn_linear, suits_onednn
+from lit_rlhf.fast.products import HAS_ONEDNN, linear, onednn_linear, suits_onednn
+from lit_rlhf.fast.switch import fits, is_enabled, need, takes
 
 # Above this, a packed copy of the weights would cost too much memory.
 _MAX_PACKED_WEIGHTS = 2**29
 
 
-def use_fast_kernels(model: nn.Module) -> None:
-    for layer in _linear_layers(model):
-        # Bound to the parameters and not the layer, as a cycle would keep a dropped model in memory.
-        layer.__dict__.setdefault("forward", partial(_linear, layer._parameters, type(layer) is Conv1D))
+def use_fast_kernels(model: Any) -> None:
+    if not is_enabled(model):
+        return
+    if fits(model, "oneDNN's matrix products", lambda: need(HAS_ONEDNN, "they need a CPU with AVX2")):
+        for layer in _linear_layers(model):
+            # Bound to the parameters and not the layer, as a cycle would keep a dropped model in memory.
+            layer.__dict__.setdefault("forward", partial(_linear, layer._parameters, type(layer) is Conv1D))
     for module in model.modules():
         for name, child in module.named_children():
             if type(child) is NewGELUActivation:  # eight tensor operations, for which torch has one kernel
@@ -36,13 +40,15 @@ def _linear(parameters: dict[str, Any], transposed: bool, hidden: Tensor) -> Ten
 
 
 @contextmanager
-def packed_weights(model: nn.Module, rows: int) -> Iterator[None]:
+def packed_weights(model: Any, rows: int, obstacle: str | None) -> Iterator[None]:
     """Give the linear layers weights in oneDNN's blocked layout, for passes without gradients.
 
     A plain product lays the weights out anew on each call, which dominates when a batch has few rows.
     """
     layers = [layer for layer in _linear_layers(model) if suits_onednn(layer.weight)]
     if sum(layer.weight.numel() for layer in layers) > _MAX_PACKED_WEIGHTS:
+        obstacle = "a second copy of its weights would be too large"
+    if layers and not takes(model, "weights packed for decoding", lambda: need(not obstacle, str(obstacle))):
         layers = []
     before = [layer.__dict__.get("forward") for layer in layers]
     try:

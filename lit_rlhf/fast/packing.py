@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lit_rlhf.fast.switch import need, takes, trial
 from lit_rlhf.functional.padding import Ids, padded_inputs
 
 # Attention costs the square of a row's width, so rows are filled only to where that is still negligible.
@@ -21,18 +22,18 @@ _ATTENTION_BREAK_EVEN = 2000
 _MIN_SAVING = 0.08
 
 
-class Layout(NamedTuple):
+class ModelInputs(NamedTuple):
     inputs: dict[str, Tensor]
     # For each sequence in turn: the flat positions of its prefix's last token and of its continuation.
     positions: Tensor
 
 
-class Plan(NamedTuple):
+class Packing(NamedTuple):
     rows: list[list[list[int]]]  # of groups of sequence numbers; a group shares one prefix
     width: int
 
 
-def plain_layout(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device) -> Layout:
+def padded(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device) -> ModelInputs:
     """One sequence a row, padded on the right, which every causal model reads correctly."""
     rows = [[*prefix, *rest] for prefix, rest in zip(prefixes, continuations, strict=True)]
     width = max(map(len, rows))
@@ -41,10 +42,10 @@ def plain_layout(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: 
         for index, (row, prefix) in enumerate(zip(rows, prefixes, strict=True))
         for position in range(len(prefix) - 1, len(row))
     ]
-    return Layout(padded_inputs(rows, device), torch.tensor(positions, device=device))
+    return ModelInputs(padded_inputs(rows, device), torch.tensor(positions, device=device))
 
 
-def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Plan:
+def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Packing:
     groups: list[list[int]] = []
     sizes: list[int] = []
     open_group: dict[tuple[int, ...], int] = {}
@@ -63,11 +64,11 @@ def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Plan:
     }
     return min(
         (_spread(groups, sizes, count) for count in sorted(counts)),
-        key=lambda plan: len(plan.rows) * plan.width * (1 + plan.width / _ATTENTION_BREAK_EVEN),
+        key=lambda packing: len(packing.rows) * packing.width * (1 + packing.width / _ATTENTION_BREAK_EVEN),
     )
 
 
-def _spread(groups: list[list[int]], sizes: list[int], count: int) -> Plan:
+def _spread(groups: list[list[int]], sizes: list[int], count: int) -> Packing:
     """The largest group first, each into the emptiest of `count` rows."""
     rows: list[list[list[int]]] = [[] for _ in range(count)]
     loads = [(0, row) for row in range(count)]
@@ -75,7 +76,7 @@ def _spread(groups: list[list[int]], sizes: list[int], count: int) -> Plan:
         load, row = loads[0]
         rows[row].append(groups[group])
         heapq.heapreplace(loads, (load + sizes[group], row))
-    return Plan(rows, max(loads)[0])
+    return Packing(rows, max(loads)[0])
 
 
 def additive_mask(visible: Tensor, model: Any) -> Tensor:
@@ -85,8 +86,10 @@ def additive_mask(visible: Tensor, model: Any) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
 
-def _packed_layout(model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids], plan: Plan) -> Layout:
-    (rows, width), device = plan, model.device
+def _packed(
+    model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids], packing: Packing
+) -> ModelInputs:
+    (rows, width), device = packing, model.device
     wanted: list[list[int]] = [[] for _ in prefixes]
     # Each token's id, position, group and sequence. A prefix has sequence −1, and padding group −1.
     table = torch.tensor([0, 0, -1, -1]).repeat(len(rows), width, 1)
@@ -107,56 +110,49 @@ def _packed_layout(model: Any, prefixes: Sequence[Ids], continuations: Sequence[
     related = (sequence_of[:, None, :] == -1) | (sequence_of[:, None, :] == sequence_of[:, :, None])
     visible = (related & (group_of[:, None, :] == group_of[:, :, None])).tril()
     inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": additive_mask(visible, model)}
-    return Layout(inputs, torch.tensor([position for each in wanted for position in each], device=device))
-
-
-def agree(fast: Tensor, plain: Tensor) -> bool:
-    """Whether two ways of computing the same hidden states differ by rounding alone."""
-    tolerance = 1e-4 if plain.dtype == torch.float32 else 5e-2
-    return bool((fast.float() - plain.float()).norm() <= tolerance * plain.float().norm())
+    return ModelInputs(
+        inputs, torch.tensor([position for each in wanted for position in each], device=device)
+    )
 
 
 class Packer:
-    """Lays out batches for one decoder: packed where that is right for it and pays, otherwise plain."""
+    """Lays out batches for one decoder: packed where that is right for it and pays, otherwise padded."""
 
     def __init__(self, model: Any) -> None:
-        self.fits = _takes_any_mask(model) and _passes_trial(model)
+        self.fits = takes(model, "sequence packing", lambda: _check_packing(model))
 
-    def __call__(self, model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Layout:
+    def __call__(self, model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> ModelInputs:
         if self.fits:
-            plan = _arrange(prefixes, continuations)
+            packing = _arrange(prefixes, continuations)
             longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
-            if len(plan.rows) * plan.width <= (1 - _MIN_SAVING) * len(prefixes) * longest:
-                return _packed_layout(model, prefixes, continuations, plan)
-        return plain_layout(prefixes, continuations, model.device)
+            if len(packing.rows) * packing.width <= (1 - _MIN_SAVING) * len(prefixes) * longest:
+                return _packed(model, prefixes, continuations, packing)
+        return padded(prefixes, continuations, model.device)
 
 
-def has_only_full_attention(config: Any) -> bool:
+def need_full_attention(config: Any) -> None:
     """A window shows only on long inputs, so a short trial cannot rule it out."""
     config = config.get_text_config(decoder=True)
     layer_types = getattr(config, "layer_types", None)
     windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    return set(layer_types) == {"full_attention"} if layer_types else not windowed
+    is_full = set(layer_types) == {"full_attention"} if layer_types else not windowed
+    need(is_full, "not all of its layers have full attention")
 
 
-def _takes_any_mask(model: Any) -> bool:
-    return (
-        getattr(model, "_supports_attention_backend", False)
-        and not getattr(model, "_is_stateful", False)
-        and model.config.get_text_config()._attn_implementation == "sdpa"
-        and has_only_full_attention(model.config)
+def _check_packing(model: Any) -> None:
+    need(not getattr(model, "_is_stateful", False), "it is recurrent")
+    is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
+    need(
+        is_sdpa and getattr(model, "_supports_attention_backend", False),
+        "its attention takes no mask of ours",
     )
-
-
-@torch.no_grad()
-def _passes_trial(model: Any) -> bool:
+    need_full_attention(model.config)
     prefixes, continuations = [(1, 2, 3), (1, 2, 3), (3,)], [(2, 1), (0, 3, 2), (1, 1)]
 
-    def hidden(layout: Layout) -> Tensor:
-        return model.base_model(**layout.inputs, use_cache=False)[0].flatten(0, 1)[layout.positions]
+    def hidden(inputs: dict[str, Tensor], positions: Tensor) -> list[Tensor]:
+        return [model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)[positions]]
 
-    try:
-        packed = hidden(_packed_layout(model, prefixes, continuations, Plan([[[0, 1], [2]]], 11)))
-        return agree(packed, hidden(plain_layout(prefixes, continuations, model.device)))
-    except Exception:  # a model that cannot take such a mask fails in its own way
-        return False
+    trial(
+        lambda: hidden(*_packed(model, prefixes, continuations, Packing([[[0, 1], [2]]], 11))),
+        lambda: hidden(*padded(prefixes, continuations, model.device)),
+    )

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 # Below these, setting oneDNN up for a new shape costs more than it saves.
 MIN_ROWS, MIN_WEIGHTS = 8, 2**16
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
     "AVX"
 )
 
@@ -19,7 +19,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 def suits_onednn(weight: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
-        and _HAS_ONEDNN
+        and HAS_ONEDNN
         and type(weight) in (Tensor, nn.Parameter)
         and weight.is_cpu
         and weight.dtype == torch.float32

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_rlhf.fast.switch import need
+
 
 @contextmanager
 def last_mlp_only_at(last: nn.Module, positions: Tensor) -> Iterator[None]:
@@ -21,10 +23,12 @@ def last_mlp_only_at(last: nn.Module, positions: Tensor) -> Iterator[None]:
     positions, shapes = positions.unique(), []
 
     def pick(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        need(len(arguments) == 1, "its MLP takes more than the hidden states")
         shapes.append(arguments[0].shape)
         return arguments[0].flatten(0, 1).index_select(0, positions)[None]
 
     def spread(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        need(isinstance(output, Tensor), "its MLP gives more than the hidden states")
         rows, width, size = shapes.pop()
         return (
             output.new_zeros(rows * width, size).index_copy_(0, positions, output[0]).view(rows, width, size)
@@ -36,9 +40,9 @@ def last_mlp_only_at(last: nn.Module, positions: Tensor) -> Iterator[None]:
 
 @contextmanager
 def sparse_tied_lookups(model: Any) -> Iterator[None]:
-    """Add the embedding's gradient row by row to that of the output layer which shares its weight.
+    """Add the embedding's gradient row by row to that of the LM head which shares its weight.
 
-    The output layer must take part in the loss, or the sum would stay sparse. The dense way fills and adds a
+    The LM head must take part in the loss, or the sum would stay sparse. The dense way fills and adds a
     second vocabulary × width tensor. On a GPU that is cheap, and the sparse sum would not repeat exactly.
     """
     weight = model.get_output_embeddings().weight

@@ -9,27 +9,28 @@ Baseline = Literal["greedy", "mean", "leave_one_out"]
 
 
 def token_rewards(scores: Tensor, log_ratio: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
-    """r_t = −β (log π − log π_ref), plus the score at the last real token (Ziegler et al. 2019, eq. 2).
+    """r_t = −β (log π − log π_ref), plus the score at the last trained token (Ziegler et al. 2019, eq. 2).
 
-    scores [N]; log_ratio and mask [N, T]; returns [N, T].
+    scores [N]; log_ratio and the loss mask [N, T]; returns [N, T].
     """
-    rewards = torch.where(mask, -kl_coef * log_ratio, 0)
-    rewards[torch.arange(len(scores)), mask.sum(1) - 1] += scores.to(rewards.dtype)
-    return rewards
+    is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    return torch.where(mask, -kl_coef * log_ratio, 0) + is_last * scores[:, None].to(log_ratio.dtype)
 
 
 def gae(
     rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, gae_lambda: float
 ) -> tuple[Tensor, Tensor]:
-    """A_t = Σ_l (γλ)^l δ_{t+l}, with δ_t = r_t + γ V_{t+1} − V_t (Schulman et al. 2016, eq. 16).
+    """Generalised advantage estimation, GAE (Schulman et al. 2016, eq. 16).
 
-    All tensors are [N, T], and V is 0 after a response's end. Returns the advantages and the returns A + V.
+    A_t = Σ_l (γλ)^l δ_{t+l}, with δ_t = r_t + γ V_{t+1} − V_t. All tensors are [N, T]. Time steps over the tokens
+    outside the loss mask, and V is 0 after the last. Returns the advantages and the returns A + V.
     """
-    values = torch.where(mask, values, 0)
-    next_values = torch.nn.functional.pad(values[:, 1:], (0, 1))
-    advantages = torch.where(mask, rewards + gamma * next_values - values, 0)
+    values, order = torch.where(mask, values, 0), (~mask).argsort(dim=1, stable=True)  # trained tokens first
+    now, reward = values.gather(1, order), torch.where(mask, rewards, 0).gather(1, order)
+    advantages = reward + gamma * torch.nn.functional.pad(now[:, 1:], (0, 1)) - now
     for position in reversed(range(rewards.shape[1] - 1)):
         advantages[:, position] += gamma * gae_lambda * advantages[:, position + 1]
+    advantages = advantages.scatter(1, order, advantages)
     return advantages, advantages + values
 
 
@@ -38,10 +39,9 @@ def group_advantages(
 ) -> Tensor:
     """Each of a prompt's k rewards minus a baseline: rewards [P, k] and greedy_rewards [P] give [P, k].
 
-    `greedy` subtracts the argmax response's reward (Rennie et al. 2017), `mean` the mean of the k (Laban et
-    al. 2021), and `leave_one_out` the mean of the other k − 1. `normalize` divides by the group's sample
-    standard deviation (with the greedy reward, if that is the baseline), and
-    leaves a group without spread as it is.
+    `greedy` subtracts the argmax response's reward (SCST, Rennie et al. 2017), `mean` the mean of the k (Laban et
+    al. 2021), and `leave_one_out` the mean of the other k − 1 (RLOO). `normalize` divides by the group's sample
+    standard deviation (with the greedy reward, if that is the baseline), unless that is 0.
     """
     k = rewards.shape[1]
     # Measured from the first reward, so that equal rewards give exactly zero rather than rounding noise.

@@ -10,12 +10,12 @@ def sequence_kl(logprobs: Tensor, reference_logprobs: Tensor, mask: Tensor) -> T
 
 
 def approximate_kl(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
-    """(ρ − 1) − log ρ per token, with ρ = π / π_old: never negative, with mean KL(π_old ‖ π)."""
+    """The k3 estimate (ρ − 1) − log ρ per token, with ρ = π / π_old: never negative, with mean KL(π_old ‖ π)."""
     log_ratio = logprobs - old_logprobs
     return torch.expm1(log_ratio) - log_ratio
 
 
 def adapted_kl_coef(kl_coef: float, kl: float, target: float, responses: int, horizon: int) -> float:
-    """β (1 + clip(KL / target − 1, ±0.2) × responses / horizon) (Ziegler et al. 2019, section 2.2)."""
+    """Adaptive KL: β (1 + clip(KL / target − 1, ±0.2) × responses / horizon) (Ziegler et al. 2019, section 2.2)."""
     error = min(max(kl / target - 1, -0.2), 0.2)
     return kl_coef * (1 + error * responses / horizon)

@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid
 def clipped_policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip_range: float
 ) -> tuple[Tensor, Tensor]:
-    """−min(ρ A, clip(ρ, 1 ± ε) A), with ρ = π / π_old (Schulman et al. 2017, eq. 7).
+    """PPO's clipped surrogate −min(ρ A, clip(ρ, 1 ± ε) A), with ρ = π / π_old (Schulman et al. 2017, eq. 7).
 
     All tensors are [N, T]. Also returns where the clip took effect.
     """
@@ -35,5 +35,5 @@ def best_of_n_loss(rewards: Tensor, best: int) -> Tensor:
 
 
 def pairwise_loss(better: Tensor, worse: Tensor) -> Tensor:
-    """Mean of −log σ(r_better − r_worse) over one label's ordered pairs, each tensor [pairs]."""
+    """The Bradley–Terry loss: the mean of −log σ(r_better − r_worse) over one label's ordered pairs [pairs]."""
     return -logsigmoid(better - worse).mean()

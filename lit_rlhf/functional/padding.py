@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 Ids = Sequence[int]
@@ -17,3 +18,9 @@ def pad_right(rows: Sequence[Ids], value: int = 0) -> Tensor:
 def padded_inputs(rows: Sequence[Ids], device: torch.device, pad_id: int | None = 0) -> dict[str, Tensor]:
     mask = pad_right([[1] * len(row) for row in rows])
     return {"input_ids": pad_right(rows, pad_id or 0).to(device), "attention_mask": mask.to(device)}
+
+
+def stack_rows(parts: Sequence[Tensor]) -> Tensor:
+    """Join [n, t] tensors of different widths into one [N, T], padded with zeros on the right."""
+    width = max(part.shape[1] for part in parts)
+    return torch.cat([pad(part, (0, width - part.shape[1])) for part in parts])

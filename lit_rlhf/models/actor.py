@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.common import UserError, require, require_choice, require_range
+from lit_rlhf.common import Count, Positive, PositiveShare, UserError, Whole, check_options, formerly, require
 from lit_rlhf.models.text import Side, chat_ids, shorten, text_ids
 from lit_rlhf.records import Prompt, transcript
-from lit_rlhf.records.rollout import ActorOutput, Context, Rollout
+from lit_rlhf.records.rollout import ActorOutput, Rollout, TokenizedPrompt
 
 DEFAULT_PROMPT_TOKENS = 512
 
@@ -23,11 +23,11 @@ class ActorSettings:
     prompt_template: str = "{prompt}"
     system_prompt: str | None = None
     chat: bool = False
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: Count | None = None
     truncate: Side = "end"
-    max_new_tokens: int = 32
+    max_new_tokens: Count = 32
     stop: list[str] = field(default_factory=list)
-    stop_after: int = 0
+    stop_after: Whole = 0
 
     def __post_init__(self) -> None:
         require(
@@ -35,27 +35,22 @@ class ActorSettings:
             f"prompt_template must contain {{prompt}}, but is {self.prompt_template!r}.",
         )
         require(all(self.stop), "stop must not hold an empty string.")
-        require_choice("truncate", self.truncate, Side)
-        require_range("max_prompt_tokens", self.max_prompt_tokens, 1)
-        require_range("max_new_tokens", self.max_new_tokens, 1)
-        require_range("stop_after", self.stop_after, 0)
+        check_options(ActorSettings, vars(self))
 
 
 @dataclass(frozen=True)
 class Sampling:
     """Training sets only the temperature: top-k and top-p would bias its KL estimate and its gradient."""
 
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
+    temperature: Positive = 1.0
+    top_k: Count | None = None
+    top_p: PositiveShare | None = None
     # Under sharded generation, tells the other ranks whether this one has a pass to run, and returns
     # whether any has.
     any_rank: Callable[[bool], bool] | None = None
 
     def __post_init__(self) -> None:
-        require_range("temperature", self.temperature, 0, above=True)
-        require_range("top_k", self.top_k, 1)
-        require_range("top_p", self.top_p, 0, 1, above=True)
+        check_options(Sampling, vars(self))
 
 
 class Actor(nn.Module, ABC):
@@ -72,12 +67,17 @@ class Actor(nn.Module, ABC):
         self.prompt_limit = settings.max_prompt_tokens or DEFAULT_PROMPT_TOKENS
 
     @abstractmethod
-    def sample(self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling) -> Rollout:
-        """One response a row, fixed by the row's seed; None is greedy. Equal contexts are read once."""
+    def sample(
+        self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
+    ) -> Rollout:
+        """One response a row, fixed by the row's seed; None is greedy. Equal prompts are read once."""
 
-    @abstractmethod
-    def replay(self, contexts: Sequence[Context], responses: Sequence[str]) -> Rollout:
+    @formerly("replay")
+    def teacher_force(self, prompts: Sequence[TokenizedPrompt], responses: Sequence[str]) -> Rollout:
         """The actions that would have written `responses`. Use `forward` to score them."""
+        raise UserError(
+            f"{type(self).__name__} has no teacher_force, so it cannot learn from given responses."
+        )
 
     @abstractmethod
     def _score(
@@ -88,15 +88,15 @@ class Actor(nn.Module, ABC):
     @property
     @abstractmethod
     def head(self) -> nn.Linear:
-        """The model's own output layer."""
+        """The model's own LM head."""
 
-    def greedy(self, contexts: Sequence[Context]) -> Rollout:
-        return self.sample(contexts, [None] * len(contexts), Sampling())
+    def greedy(self, prompts: Sequence[TokenizedPrompt]) -> Rollout:
+        return self.sample(prompts, [None] * len(prompts), Sampling())
 
     def forward(self, rollout: Rollout, temperature: float | None = 1.0) -> ActorOutput:
         """Score a rollout's actions. Without a temperature only the values and hidden states are computed."""
         hidden, logprobs, entropy = self._score(rollout, temperature)
-        mask = rollout.mask.to(hidden.device)
+        mask = rollout.attention_mask.to(hidden.device)
 
         def spread(flat: Tensor | None) -> Tensor:
             if flat is None:
@@ -124,7 +124,7 @@ class Actor(nn.Module, ABC):
             return hidden.new_zeros(len(hidden), dtype=torch.float32)
         return self.value_head(hidden)[:, 0].float()
 
-    def encode(self, prompt: Prompt) -> Context:
+    def encode(self, prompt: Prompt) -> TokenizedPrompt:
         """Apply the templates. A prompt that is too long loses content, never its template."""
         content = prompt
         while (excess := len(ids := self._prompt_ids(content)) - self.prompt_limit) > 0:
@@ -138,7 +138,7 @@ class Actor(nn.Module, ABC):
         if not ids:
             start = self.tokenizer.bos_token_id
             ids = [start if start is not None else self.tokenizer.eos_token_id or 0]
-        return Context(tuple(ids), truncated=content is not prompt)
+        return TokenizedPrompt(tuple(ids), truncated=content is not prompt)
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         settings = self.settings
@@ -157,8 +157,8 @@ class Actor(nn.Module, ABC):
         return text_ids(self.tokenizer, transcript(prompt))
 
 
-def distinct(contexts: Sequence[Context]) -> tuple[list[tuple[int, ...]], Tensor]:
-    """The different id sequences among `contexts`, and each row's place [N] among them."""
+def distinct(prompts: Sequence[TokenizedPrompt]) -> tuple[list[tuple[int, ...]], Tensor]:
+    """The different id sequences among `prompts`, and each row's place [N] among them."""
     places: dict[tuple[int, ...], int] = {}
-    rows = [places.setdefault(context.ids, len(places)) for context in contexts]
+    rows = [places.setdefault(prompt.ids, len(places)) for prompt in prompts]
     return list(places), torch.tensor(rows)

@@ -11,20 +11,21 @@ from transformers import AutoModelForCausalLM
 from lit_rlhf.common import require
 from lit_rlhf.fast.cache import grow_in_place
 from lit_rlhf.fast.compiled import StaticDecoder, StaticSteps
-from lit_rlhf.fast.head import Reading, read
-from lit_rlhf.fast.packing import Packer, additive_mask, plain_layout
+from lit_rlhf.fast.head import ModelOutput, run_model
+from lit_rlhf.fast.packing import Packer, additive_mask, padded
+from lit_rlhf.fast.switch import fits, need, takes
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.actor import ActorSettings
-from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
+from lit_rlhf.models.decoding import Decoder, TokenActor, decoding_trial, run_last
 from lit_rlhf.models.text import context_length, text_ids
-from lit_rlhf.records.rollout import Context, Rollout
+from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 # How much of the prompt a response is read behind, so that its first space survives (de)tokenising.
 _LEAD_TOKENS = 4
 
 
 class CachedDecoder:
-    """Decodes over the model's key-value cache, with prompts padded on the left and explicit positions.
+    """Decodes over the model's KV cache, with prompts padded on the left and explicit positions.
 
     With `own_masks`, steps get a finished mask. transformers would ask the device whether one is needed.
     """
@@ -36,23 +37,24 @@ class CachedDecoder:
         self.prompts, self.mask = reverse["input_ids"].flip(1), reverse["attention_mask"].flip(1)
         self.cache: Any = None
 
-    def _run(self, ids: Tensor, mask: Tensor | None) -> Reading:
+    def _run(self, ids: Tensor, mask: Tensor | None) -> ModelOutput:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        reading = read_last(self.model, {**inputs, "cache": self.cache, "use_cache": True})
-        self.cache = reading.cache
-        return reading
+        output = run_last(self.model, {**inputs, "cache": self.cache, "use_cache": True})
+        self.cache = output.cache
+        return output
 
-    def start(self) -> Reading:
-        reading = self._run(self.prompts, self.mask)
-        grow_in_place(self.cache)
-        return reading
+    def start(self) -> ModelOutput:
+        output = self._run(self.prompts, self.mask)
+        need(self.cache is not None, "it returns none")
+        grow_in_place(self.model, self.cache)
+        return output
 
     def keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
         self.mask = self.mask[rows]
 
-    def advance(self, tokens: Tensor) -> Reading:
+    def advance(self, tokens: Tensor) -> ModelOutput:
         self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
         if not self.own_masks:
             return self._run(tokens[:, None], self.mask)
@@ -68,17 +70,17 @@ class PlainDecoder:
         self.model = model
         self.rows = prompts
 
-    def start(self) -> Reading:
-        inputs, positions = plain_layout(self.rows, [()] * len(self.rows), self.model.device)
+    def start(self) -> ModelOutput:
+        inputs, positions = padded(self.rows, [()] * len(self.rows), self.model.device)
         inputs_without_cache = {**inputs, "use_cache": False}
-        return read(
+        return run_model(
             self.model, inputs_without_cache, lambda hidden: hidden.flatten(0, 1)[positions], logits=True
         )
 
     def keep(self, rows: Tensor) -> None:
         self.rows = [self.rows[row] for row in rows.tolist()]
 
-    def advance(self, tokens: Tensor) -> Reading:
+    def advance(self, tokens: Tensor) -> ModelOutput:
         self.rows = [(*row, token) for row, token in zip(self.rows, tokens.tolist(), strict=True)]
         return self.start()
 
@@ -88,7 +90,8 @@ class CausalActor(TokenActor):
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         self.packer = Packer(model)
-        self.cached = decode_alike(model, partial(CachedDecoder, own_masks=self.packer.fits), PlainDecoder)
+        cached = partial(CachedDecoder, own_masks=self.packer.fits)
+        self.cached = fits(model, "a KV cache", lambda: decoding_trial(model, cached, PlainDecoder))
         self.static_steps: StaticSteps | None = None
         super().__init__(model, tokenizer, settings)
         if (length := context_length(model.config, tokenizer)) is not None:
@@ -104,16 +107,17 @@ class CausalActor(TokenActor):
         def uncompiled(model: Any, prompts: list[tuple[int, ...]]) -> Decoder:
             return StaticDecoder(CachedDecoder(model, prompts), StaticSteps(), 2)
 
+        check = partial(decoding_trial, self.model, uncompiled, PlainDecoder)
         require(
-            self.packer.fits and self.fused_head and decode_alike(self.model, uncompiled, PlainDecoder),
-            f"compile_decoding does not fit {type(self.model).__name__}: it needs full attention in every layer "
-            "and a plain linear output layer.",
+            self.packer.fits and self.fused_head and takes(self.model, "a static KV cache", check),
+            f"compile_decoding does not fit {type(self.model).__name__}: it needs fast_paths, full attention in "
+            "every layer and a plain linear LM head.",
         )
         self.static_steps = self.static_steps or StaticSteps.compiled(device)
 
     @property
-    def _packs_weights(self) -> bool:
-        return self.static_steps is None and super()._packs_weights
+    def _packing_obstacle(self) -> str | None:
+        return "decoding is compiled" if self.static_steps else super()._packing_obstacle
 
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
         if not self.cached:
@@ -125,20 +129,20 @@ class CausalActor(TokenActor):
 
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         # The prompt's last token predicts the first action, and the last action predicts nothing.
-        prompts = [context.ids for context in rollout.contexts]
+        prompts = [prompt.ids for prompt in rollout.prompts]
         inputs, positions = self.packer(self.model, prompts, [row[:-1] for row in rollout.action_lists()])
         return {**inputs, "use_cache": False}, lambda hidden: hidden.flatten(0, 1).index_select(0, positions)
 
-    def _response_text(self, context: Context, actions: list[int]) -> str:
-        lead = list(context.ids[-_LEAD_TOKENS:])
-        before, together = self._text(lead), super()._response_text(context, lead + actions)
+    def _response_text(self, prompt: TokenizedPrompt, actions: list[int]) -> str:
+        lead = list(prompt.ids[-_LEAD_TOKENS:])
+        before, together = self._text(lead), super()._response_text(prompt, lead + actions)
         if before and together.startswith(before):
             return together[len(before) :]
-        return super()._response_text(context, actions)
+        return super()._response_text(prompt, actions)
 
-    def _response_ids(self, context: Context, response: str) -> list[int]:
-        lead = self._text(context.ids[-_LEAD_TOKENS:])
+    def _response_ids(self, prompt: TokenizedPrompt, response: str) -> list[int]:
+        lead = self._text(prompt.ids[-_LEAD_TOKENS:])
         before, together = (text_ids(self.tokenizer, text, special=False) for text in (lead, lead + response))
         if together[: len(before)] == before:
             return together[len(before) :]
-        return super()._response_ids(context, response)
+        return super()._response_ids(prompt, response)

@@ -8,62 +8,57 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.common import require
-from lit_rlhf.fast.head import Reading, is_fusable, read, score_actions
+from lit_rlhf.common import formerly, require
+from lit_rlhf.fast.head import ModelOutput, has_linear_head, run_model, score_actions
 from lit_rlhf.fast.kernels import packed_weights
-from lit_rlhf.fast.packing import agree
 from lit_rlhf.fast.shortcuts import sparse_tied_lookups
+from lit_rlhf.fast.switch import trial
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
 from lit_rlhf.models.loading.adapting import adapter_of
 from lit_rlhf.models.stopping import completes_stop_string, end_tokens
 from lit_rlhf.models.text import text_ids
-from lit_rlhf.records.rollout import Context, Rollout
+from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 # Asking a GPU which rows have finished stalls it, so it is asked only this often.
 CPU_CHECK_EVERY, DEVICE_CHECK_EVERY = 1, 8
 
 
 class Decoder(Protocol):
-    """A batch of growing sequences. Each reading is of every row's last position."""
+    """A batch of growing sequences. Each output is of every row's last position."""
 
-    def start(self) -> Reading: ...
+    def start(self) -> ModelOutput: ...
 
     def keep(self, rows: Tensor) -> None:
         """Go on with these rows, which may repeat."""
 
-    def advance(self, tokens: Tensor) -> Reading: ...
+    def advance(self, tokens: Tensor) -> ModelOutput: ...
 
 
-def read_last(model: Any, inputs: dict[str, Any]) -> Reading:
-    return read(model, inputs, lambda hidden: hidden[:, -1], logits=True)
+def run_last(model: Any, inputs: dict[str, Any]) -> ModelOutput:
+    return run_model(model, inputs, lambda hidden: hidden[:, -1], logits=True)
 
 
-@torch.no_grad()
-def decode_alike(model: Any, fast: Callable[..., Decoder], plain: Callable[..., Decoder]) -> bool:
-    """Whether two kinds of decoder agree through padding, repeating and dropping rows."""
+def decoding_trial(model: Any, fast: Callable[..., Decoder], plain: Callable[..., Decoder]) -> None:
+    """Raise `Unfit` unless two kinds of decoder agree through padding, repeating and dropping rows."""
 
-    def last_reading(make: Callable[..., Decoder]) -> Any:
+    def last_output(make: Callable[..., Decoder]) -> list[Any]:
         decoder = make(model, [(1, 2, 3, 1, 3, 2), (2,)])
         decoder.start()
         decoder.keep(torch.tensor([1, 0, 1], device=model.device))
         decoder.advance(torch.tensor([1, 2, 3], device=model.device))
         decoder.keep(torch.tensor([1, 2], device=model.device))
-        return decoder.advance(torch.tensor([3, 1], device=model.device))
+        return list(decoder.advance(torch.tensor([3, 1], device=model.device))[:2])
 
-    try:
-        one, other = last_reading(fast), last_reading(plain)
-        return agree(one.hidden, other.hidden) and agree(one.logits, other.logits)
-    except Exception:  # a model that the fast one does not fit fails in its own way
-        return False
+    trial(lambda: last_output(fast), lambda: last_output(plain))
 
 
 class TokenActor(Actor):
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         super().__init__(model, tokenizer, settings)
         self.end_tokens = end_tokens(model, tokenizer)
-        trial = Rollout.unscored([Context((1, 2))], [""], [[1]], [True])
-        self.fused_head = is_fusable(model, self._inputs(trial)[0])
+        probe = Rollout.unscored([TokenizedPrompt((1, 2))], [""], [[1]], [True])
+        self.fused_head = has_linear_head(model, self._inputs(probe)[0])
 
     @abstractmethod
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder: ...
@@ -77,9 +72,13 @@ class TokenActor(Actor):
         return self.model.get_output_embeddings()
 
     @property
-    def _packs_weights(self) -> bool:
-        """Under LoRA a packed copy of the base would be the run's largest cost in memory."""
-        return adapter_of(self.model) is None
+    def _packing_obstacle(self) -> str | None:
+        """Why the weights cannot be packed for decoding."""
+        return (
+            "under LoRA, a second copy would be the largest cost in memory"
+            if adapter_of(self.model)
+            else None
+        )
 
     def _score(
         self, rollout: Rollout, temperature: float | None
@@ -87,32 +86,35 @@ class TokenActor(Actor):
         uses_head = temperature is not None
         with sparse_tied_lookups(self.model) if uses_head and self.fused_head else nullcontext():
             inputs, pick = self._inputs(rollout)
-            reading = read(self.model, inputs, pick, logits=uses_head and not self.fused_head)
+            output = run_model(self.model, inputs, pick, logits=uses_head and not self.fused_head)
         if temperature is None:
-            return reading.hidden, None, None
-        actions = rollout.actions[rollout.mask].to(reading.hidden.device)
-        return reading.hidden, *score_actions(self.model, reading, actions, temperature)
+            return output.hidden, None, None
+        actions = rollout.actions[rollout.attention_mask].to(output.hidden.device)
+        return output.hidden, *score_actions(self.model, output, actions, temperature)
 
     @torch.no_grad()
-    def sample(self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling) -> Rollout:
-        # Sharded weights come and go with each pass, so they cannot be packed ahead.
-        packs = self._packs_weights and not sampling.any_rank
-        with packed_weights(self.model, len(contexts)) if packs else nullcontext():
-            actions, mask, logprobs, values, stopped = self._decode(contexts, seeds, sampling)
+    def sample(
+        self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
+    ) -> Rollout:
+        obstacle = (
+            "sharded weights come and go with each pass" if sampling.any_rank else self._packing_obstacle
+        )
+        with packed_weights(self.model, len(prompts), obstacle):
+            actions, mask, logprobs, values, stopped = self._decode(prompts, seeds, sampling)
         require(
             logprobs[mask].isfinite().all(),
-            "The model's outputs are NaN or infinite. If it was training, lower lr or use a wider precision.",
+            "The model's outputs are NaN or infinite. If it was training, lower lr or use precision 32-true.",
         )
         lengths = mask.sum(1).tolist()
-        rows = zip(contexts, actions.tolist(), lengths, strict=True)
-        texts = [self._response_text(context, row[:length]) for context, row, length in rows]
+        rows = zip(prompts, actions.tolist(), lengths, strict=True)
+        texts = [self._response_text(prompt, row[:length]) for prompt, row, length in rows]
         padded = [torch.where(mask, each, 0)[:, : max(lengths)] for each in (actions, logprobs, values)]
         return Rollout(
-            list(contexts), texts, padded[0], mask[:, : max(lengths)], padded[1], padded[2], stopped
+            list(prompts), texts, padded[0], mask[:, : max(lengths)], padded[1], padded[2], stopped
         )
 
     def _decode(
-        self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling
+        self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
     ) -> list[Tensor]:
         """Actions, mask, log-probabilities and values [N, max_new_tokens], and which rows stopped [N]."""
         device, settings, limit = self.model.device, self.settings, self.settings.max_new_tokens
@@ -122,20 +124,20 @@ class TokenActor(Actor):
             torch.zeros_like(uniforms, dtype=torch.bool),
         )
         logprobs, values = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
-        stopped = torch.zeros(len(contexts), dtype=torch.bool, device=device)
+        stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
         ends = torch.tensor(self.end_tokens, dtype=torch.long, device=device)
         check_every = CPU_CHECK_EVERY if device.type == "cpu" or settings.stop else DEVICE_CHECK_EVERY
 
-        prompts, places = distinct(contexts)
-        decoder = self._decoder(prompts)
+        unique, places = distinct(prompts)
+        decoder = self._decoder(unique)
         hidden, logits, _ = decoder.start()
-        if len(prompts) < len(contexts):
+        if len(unique) < len(prompts):
             assert logits is not None
             places = places.to(device)
             decoder.keep(places)
             hidden, logits = hidden[places], logits[places]
 
-        live = torch.arange(len(contexts), device=device)
+        live = torch.arange(len(prompts), device=device)
         for position in range(limit):
             assert logits is not None
             tokens, logprobs[live, position] = choose(
@@ -176,19 +178,20 @@ class TokenActor(Actor):
         while any_rank(False):
             decoder.advance(first)
 
-    def replay(self, contexts: Sequence[Context], responses: Sequence[str]) -> Rollout:
+    @formerly("replay")
+    def teacher_force(self, prompts: Sequence[TokenizedPrompt], responses: Sequence[str]) -> Rollout:
         """A response ends with the end-of-sequence token, unless `max_new_tokens` cuts it off first."""
         limit = self.settings.max_new_tokens
-        rows = zip(contexts, responses, strict=True)
-        actions = [self._response_ids(context, response) + self.end_tokens[:1] for context, response in rows]
+        rows = zip(prompts, responses, strict=True)
+        actions = [self._response_ids(prompt, response) + self.end_tokens[:1] for prompt, response in rows]
         require(all(actions), "A response is empty, and the model has no end-of-sequence token to learn.")
         stopped = [len(row) <= limit for row in actions]
-        return Rollout.unscored(contexts, responses, [row[:limit] for row in actions], stopped)
+        return Rollout.unscored(prompts, responses, [row[:limit] for row in actions], stopped)
 
-    def _response_ids(self, context: Context, response: str) -> list[int]:
+    def _response_ids(self, prompt: TokenizedPrompt, response: str) -> list[int]:
         return text_ids(self.tokenizer, response, special=False)
 
-    def _response_text(self, context: Context, actions: list[int]) -> str:
+    def _response_text(self, prompt: TokenizedPrompt, actions: list[int]) -> str:
         return self._text(actions[:-1] if actions[-1] in self.end_tokens else actions)
 
     def _text(self, ids: Sequence[int]) -> str:

@@ -1,8 +1,11 @@
 """From a checkpoint to a folder that plain transformers loads, or peft if it is an adapter."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -11,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, GenerationConfig
 
-from lit_rlhf.common import replacing_folder, require
+from lit_rlhf.common import explaining_failure, replacing_folder, require
 from lit_rlhf.models.families import actor_class
 from lit_rlhf.models.loading.lora import NOTES, write_adapter
 from lit_rlhf.models.loading.pretrained import SETTINGS_VERSION, Pretrained, open_pretrained, open_stored
@@ -38,20 +41,46 @@ def export(source: Source, folder: Path, *, critic: bool = False, merge: bool = 
 
     An adapter is written as one, unless `merge` folds it into its base. A critic is always merged.
     """
-    with replacing_folder(folder) as partial, quiet_transformers():
-        try:
-            if critic:
-                _write_critic(source, partial)
-            elif (pretrained := open_pretrained(source)).adapter is not None and not merge:
-                _write_adapter(pretrained, partial)
-            else:
-                (_write_scorer if "scorer" in pretrained.settings else _write_actor)(
-                    _plain(pretrained), partial
-                )
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        for weights in partial.glob("*.safetensors"):  # written for their owner alone, whatever the umask
-            shutil.copymode(partial / "README.md", weights)
+    with replacing_folder(folder) as partial, _writing(partial):
+        if critic:
+            _write_critic(source, partial)
+        else:
+            _write_model(open_pretrained(source), partial, merge)
+
+
+def export_into(pretrained: Pretrained, folder: Path, *, merge: bool = False) -> None:
+    """As `export`, into a folder whose other files stay, as with transformers' `save_pretrained`."""
+    with explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".partial", dir=folder) as partial:
+            with _writing(Path(partial)):
+                _write_model(pretrained, Path(partial), merge)
+            for file in Path(partial).iterdir():
+                target = folder / file.name
+                if (
+                    file.name != "README.md"
+                    or not target.exists()
+                    or b"tags: [lit-rlhf]" in target.read_bytes()
+                ):
+                    file.replace(target)
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        with quiet_transformers():
+            yield
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    for weights in folder.glob("*.safetensors"):  # written for their owner alone, whatever the umask
+        shutil.copymode(folder / "README.md", weights)
+
+
+def _write_model(pretrained: Pretrained, folder: Path, merge: bool) -> None:
+    if pretrained.adapter is not None and not merge:
+        _write_adapter(pretrained, folder)
+    else:
+        (_write_scorer if "scorer" in pretrained.settings else _write_actor)(_plain(pretrained), folder)
 
 
 def _plain(pretrained: Pretrained) -> Pretrained:
@@ -170,7 +199,7 @@ def _write_critic(source: Source, folder: Path) -> None:
         loader = actor_class(pretrained).auto_class
         model = pretrained.load(loader, _dtype(pretrained))
         save_file(head, folder / "value_head.safetensors")
-        notes = "Apply the linear layer in value_head.safetensors to the input of the model's output layer."
+        notes = "Apply the linear layer in value_head.safetensors to the input of the model's LM head."
     else:
         loader, config.num_labels = AutoModelForTokenClassification, 1
         model = pretrained.load(loader, _dtype(pretrained), new_head=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from lit_rlhf.common import require, require_range
+from lit_rlhf.common import require
 from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.models.actor import Actor, Sampling
 from lit_rlhf.records import Prompt
@@ -20,18 +20,16 @@ def respond(
     places: Sequence[int] | None = None,
 ) -> Iterator[list[str]]:
     """Each prompt's responses in turn. They depend on the seed and the prompt's place, not on the batch size."""
-    require_range("num_samples", num_samples, 1)
-    require_range("batch_size", batch_size, 1)
     require(not greedy or num_samples == 1, "Greedy decoding has one answer, so num_samples must be 1.")
     places = places or range(len(prompts))
     per_batch = max(1, batch_size // num_samples)
     for start in range(0, len(prompts), per_batch):
-        contexts = [actor.encode(prompt) for prompt in prompts[start : start + per_batch]]
-        rows = [(index, sample) for index in range(len(contexts)) for sample in range(num_samples)]
+        encoded = [actor.encode(prompt) for prompt in prompts[start : start + per_batch]]
+        rows = [(index, sample) for index in range(len(encoded)) for sample in range(num_samples)]
         seeds = [
             None if greedy else derive_seed(seed, "respond", places[start + index], sample)
             for index, sample in rows
         ]
-        texts = actor.sample([contexts[index] for index, _ in rows], seeds, sampling).texts
-        for index in range(len(contexts)):
+        texts = actor.sample([encoded[index] for index, _ in rows], seeds, sampling).texts
+        for index in range(len(encoded)):
             yield texts[index * num_samples : (index + 1) * num_samples]

@@ -67,7 +67,7 @@ def load_reference(pretrained: Pretrained, policy: Actor, dtype: torch.dtype) ->
     require_same_actions(policy, pretrained, "reference")
     if _can_share(policy, pretrained):
         return SharedReference(policy, pretrained)
-    # Held as the policy is: a run that needs a quantised policy has no room for a wide reference.
+    # A quantised policy implies too little memory for a full-precision reference.
     held = own.quantize if (own := adapter_of(policy.model)) else None
     pretrained = replace(
         pretrained, quantize=held or pretrained.quantize, device=policy.model.device, plain=not held

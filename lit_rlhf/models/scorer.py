@@ -11,14 +11,16 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from lit_rlhf.common import UserError, require_choice, require_range
-from lit_rlhf.fast.packing import Packer, agree
+from lit_rlhf.common import Count, UserError, check_options
+from lit_rlhf.fast.packing import Packer
 from lit_rlhf.fast.passes import in_passes
 from lit_rlhf.fast.shortcuts import last_mlp_only_at
+from lit_rlhf.fast.switch import takes, trial
 from lit_rlhf.functional.padding import pad_right, padded_inputs
 from lit_rlhf.models.layers import blocks
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
+from lit_rlhf.models.sharding import is_sharded
 from lit_rlhf.models.text import chat_ids, cut_text, reading_limit, shorten, text_ids
 from lit_rlhf.records import Prompt, join, transcript
 
@@ -30,13 +32,12 @@ class ScorerSettings:
     """How a scorer reads text, and the map from its raw output to a reward: gain × raw + bias."""
 
     reads: Reads | None = None
-    max_length: int | None = None
+    max_length: Count | None = None
     gain: float = 1.0
     bias: float = 0.0
 
     def __post_init__(self) -> None:
-        require_choice("reads", self.reads or "joined", Reads)
-        require_range("max_length", self.max_length, 1)
+        check_options(ScorerSettings, vars(self))
 
 
 class Encoded(NamedTuple):
@@ -55,7 +56,9 @@ class Scorer(nn.Module):
         # transformers gives decoders, and only them, a per-token head named `score`.
         self.packer = Packer(model) if isinstance(getattr(model, "score", None), nn.Module) else None
         self.settings = replace(settings, reads=settings.reads or ("joined" if self.packer else "pair"))
-        self.skips_mlp = bool(self.packer and self.packer.fits) and self._skipping_passes_trial()
+        self.skips_mlp = bool(self.packer and self.packer.fits) and takes(
+            model, "the shortened last MLP", self._try_skipping
+        )
 
     @property
     def max_length(self) -> int:
@@ -107,9 +110,9 @@ class Scorer(nn.Module):
             fitted.append(Encoded(ids, row.segments, group, kept is not prompt, text is not response))
         return fitted
 
-    def forward(self, rows: Sequence[Encoded], several_passes: bool = True) -> Tensor:
+    def forward(self, rows: Sequence[Encoded], held_whole: bool = False) -> Tensor:
         """Raw outputs [N, labels] in fp32, in several passes where that spares padding."""
-        if not several_passes:
+        if is_sharded(self) and not held_whole:  # under FSDP every rank must make as many passes
             return self._pass(rows)
         groups = [row.group for row in rows] if self.packer and self.packer.fits else None
         return in_passes(self._pass, rows, [len(row.ids) for row in rows], self.model.device, groups=groups)
@@ -137,14 +140,10 @@ class Scorer(nn.Module):
             hidden = self.model.base_model(**inputs, use_cache=False)[0]
         return hidden.flatten(0, 1).index_select(0, positions)
 
-    @torch.no_grad()
-    def _skipping_passes_trial(self) -> bool:
+    def _try_skipping(self) -> None:
         inputs = padded_inputs([(1, 2, 3), (3, 1)], self.model.device)
-        positions = torch.tensor([2, 4], device=self.model.device)
-        try:
-            return agree(self._hidden_at(inputs, positions, True), self._hidden_at(inputs, positions, False))
-        except Exception:  # an MLP that takes or gives more than one tensor fails in its own way
-            return False
+        at = torch.tensor([2, 4], device=self.model.device)
+        trial(lambda: [self._hidden_at(inputs, at, True)], lambda: [self._hidden_at(inputs, at, False)])
 
     @torch.no_grad()
     def score(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> Tensor:
@@ -154,7 +153,7 @@ class Scorer(nn.Module):
             self.encode(prompt, [response], groups.setdefault(repr(prompt), len(groups)))[0]
             for prompt, response in zip(prompts, responses, strict=True)
         ]
-        return self(rows).cpu() * self.settings.gain + self.settings.bias
+        return self(rows, held_whole=True).cpu() * self.settings.gain + self.settings.bias
 
 
 def load_scorer(

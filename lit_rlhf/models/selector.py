@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForTokenClassification
 
-from lit_rlhf.common import require
+from lit_rlhf.common import formerly, require
 from lit_rlhf.functional.logprobs import logprobs_from_logits
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
 from lit_rlhf.models.text import context_length
 from lit_rlhf.records import Prompt
-from lit_rlhf.records.rollout import Context, Rollout
+from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 LABELS = {0: "DROP", 1: "KEEP"}
 _WORD = re.compile(r"\S+")
@@ -47,7 +47,7 @@ class SelectorActor(Actor):
     def head(self) -> nn.Linear:
         return self.model.classifier
 
-    def encode(self, prompt: Prompt) -> Context:
+    def encode(self, prompt: Prompt) -> TokenizedPrompt:
         """Words that lie beyond the token limit are dropped, whole."""
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
         spans = [word.span() for word in _WORD.finditer(text)]
@@ -63,22 +63,20 @@ class SelectorActor(Actor):
             first, last = (first + lost, last) if self.settings.truncate == "start" else (first, last - lost)
         truncated = last - first < len(spans)
         if not real:  # nothing to select from, but every response needs an action
-            return Context(tuple(ids or [0]), truncated, words=("",), anchors=(0,))
+            return TokenizedPrompt(tuple(ids or [0]), truncated, words=("",), anchors=(0,))
         ends = [end for end, _ in real]
         anchors = [real[min(bisect_right(ends, begin), len(real) - 1)][1] for begin, _ in spans[first:last]]
         edges = [start, *(end for _, end in spans[first:last])]
         words = [text[edges[index] : edges[index + 1]] for index in range(last - first)]
-        return Context(tuple(ids), truncated, tuple(words), tuple(anchors))
+        return TokenizedPrompt(tuple(ids), truncated, tuple(words), tuple(anchors))
 
-    def _read(self, contexts: Sequence[Context]) -> tuple[Tensor, Tensor]:
-        """Hidden states [M, H] and logits [M, 2] of every row's words. Equal contexts are encoded once."""
-        prompts, places = distinct(contexts)
-        inputs = padded_inputs(prompts, self.model.device, self.tokenizer.pad_token_id)
+    def _read(self, prompts: Sequence[TokenizedPrompt]) -> tuple[Tensor, Tensor]:
+        """Hidden states [M, H] and logits [M, 2] of every row's words. Equal prompts are encoded once."""
+        unique, places = distinct(prompts)
+        inputs = padded_inputs(unique, self.model.device, self.tokenizer.pad_token_id)
         width = inputs["input_ids"].shape[1]
-        rows = zip(places.tolist(), contexts, strict=True)
-        wanted = torch.tensor(
-            [place * width + anchor for place, context in rows for anchor in context.anchors]
-        )
+        rows = zip(places.tolist(), prompts, strict=True)
+        wanted = torch.tensor([place * width + anchor for place, prompt in rows for anchor in prompt.anchors])
         seen: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0])):
             logits = self.model(**inputs).logits
@@ -88,19 +86,21 @@ class SelectorActor(Actor):
     def _score(
         self, rollout: Rollout, temperature: float | None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        hidden, logits = self._read(rollout.contexts)
+        hidden, logits = self._read(rollout.prompts)
         if temperature is None:
             return hidden, None, None
-        actions = rollout.actions[rollout.mask].to(logits.device)
+        actions = rollout.actions[rollout.attention_mask].to(logits.device)
         return hidden, *logprobs_from_logits(logits, actions, temperature)
 
     @torch.no_grad()
-    def sample(self, contexts: Sequence[Context], seeds: Sequence[int | None], sampling: Sampling) -> Rollout:
-        hidden, logits = self._read(contexts)
+    def sample(
+        self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
+    ) -> Rollout:
+        hidden, logits = self._read(prompts)
         require(
             logits.isfinite().all(), "The model's outputs are NaN or infinite. If it was training, lower lr."
         )
-        lengths = torch.tensor([len(context.words) for context in contexts])
+        lengths = torch.tensor([len(prompt.words) for prompt in prompts])
         mask = torch.arange(int(lengths.max())) < lengths[:, None]
         uniforms = seeded_uniforms(seeds, mask.shape[1])[mask].to(logits.device)
         chosen = choose(logits, uniforms, sampling.temperature, top_k=sampling.top_k, top_p=sampling.top_p)
@@ -108,29 +108,30 @@ class SelectorActor(Actor):
             torch.zeros(mask.shape, dtype=flat.dtype).masked_scatter(mask, flat.cpu())
             for flat in (*chosen, self._values(hidden))
         )
-        texts = [_kept_text(context, row) for context, row in zip(contexts, actions.tolist(), strict=True)]
-        stopped = torch.ones(len(contexts), dtype=torch.bool)
-        return Rollout(list(contexts), texts, actions, mask, logprobs, values, stopped)
+        texts = [_kept_text(prompt, row) for prompt, row in zip(prompts, actions.tolist(), strict=True)]
+        stopped = torch.ones(len(prompts), dtype=torch.bool)
+        return Rollout(list(prompts), texts, actions, mask, logprobs, values, stopped)
 
-    def replay(self, contexts: Sequence[Context], responses: Sequence[str]) -> Rollout:
-        actions = [
-            _kept_words(context.words, text) for context, text in zip(contexts, responses, strict=True)
-        ]
-        return Rollout.unscored(contexts, responses, actions, [True] * len(actions))
+    @formerly("replay")
+    def teacher_force(self, prompts: Sequence[TokenizedPrompt], responses: Sequence[str]) -> Rollout:
+        actions = [_kept_words(prompt.words, text) for prompt, text in zip(prompts, responses, strict=True)]
+        return Rollout.unscored(prompts, responses, actions, [True] * len(actions))
 
     def diagnostics(self, rollout: Rollout) -> dict[str, float]:
         """The last two near their extremes (1 and 0) mean that the selector has collapsed to one answer."""
-        taken = rollout.logprobs[rollout.mask].exp()
-        keep = torch.where(rollout.actions[rollout.mask] == 1, taken, 1 - taken)
+        taken = rollout.old_logprobs[rollout.attention_mask].exp()
+        keep = torch.where(rollout.actions[rollout.attention_mask] == 1, taken, 1 - taken)
         return {
-            "length": float(rollout.actions[rollout.mask].sum() / len(rollout)),  # words kept, not decided on
+            "length": float(
+                rollout.actions[rollout.attention_mask].sum() / len(rollout)
+            ),  # words kept, not decided on
             "max_probability": float(torch.maximum(keep, 1 - keep).mean()),
             "keep_variance": float(keep.var(correction=0)),
         }
 
 
-def _kept_text(context: Context, actions: list[int]) -> str:
-    return "".join(word for word, keep in zip(context.words, actions, strict=False) if keep).lstrip()
+def _kept_text(prompt: TokenizedPrompt, actions: list[int]) -> str:
+    return "".join(word for word, keep in zip(prompt.words, actions, strict=False) if keep).lstrip()
 
 
 def _kept_words(words: Sequence[str], response: str) -> list[int]:

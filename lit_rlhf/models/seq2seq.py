@@ -11,13 +11,14 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rlhf.common import UserError, require
 from lit_rlhf.fast.cache import grow_in_place
-from lit_rlhf.fast.head import Reading
-from lit_rlhf.fast.packing import additive_mask, has_only_full_attention
+from lit_rlhf.fast.head import ModelOutput
+from lit_rlhf.fast.packing import additive_mask, need_full_attention
+from lit_rlhf.fast.switch import takes
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.actor import ActorSettings, distinct
-from lit_rlhf.models.decoding import Decoder, TokenActor, decode_alike, read_last
+from lit_rlhf.models.decoding import Decoder, TokenActor, decoding_trial, run_last
 from lit_rlhf.models.text import context_length
-from lit_rlhf.records.rollout import Context, Rollout
+from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 
 def _encode(model: Any, prompts: list[tuple[int, ...]]) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,7 @@ def _start_token(model: Any) -> int:
 
 
 class EncodedDecoder:
-    """Decodes over the model's cache. The encoder and the cross-attention keys run once per prompt.
+    """Decodes over the model's KV cache. The encoder and the cross-attention keys run once per prompt.
 
     With `own_masks`, steps get finished masks. transformers would ask the device whether they are needed.
     """
@@ -45,18 +46,18 @@ class EncodedDecoder:
         self.states, self.mask = _encode(model, prompts)
         self.cache: Any = None
 
-    def start(self) -> Reading:
-        reading = self.advance(
+    def start(self) -> ModelOutput:
+        output = self.advance(
             torch.full((len(self.mask),), _start_token(self.model), device=self.mask.device)
         )
-        grow_in_place(self.cache)
-        return reading
+        grow_in_place(self.model, self.cache)
+        return output
 
     def keep(self, rows: Tensor) -> None:
         self.cache.reorder_cache(rows)
         self.states, self.mask = self.states[rows], self.mask[rows]
 
-    def advance(self, tokens: Tensor) -> Reading:
+    def advance(self, tokens: Tensor) -> ModelOutput:
         inputs = {
             "encoder_outputs": BaseModelOutput(self.states),
             "attention_mask": self.mask,
@@ -69,9 +70,9 @@ class EncodedDecoder:
             everything = self.mask.new_ones(len(tokens), 1, self.length, dtype=torch.bool)
             inputs["attention_mask"] = additive_mask(self.mask[:, None] == 1, self.model)
             inputs["decoder_attention_mask"] = additive_mask(everything, self.model)
-        reading = read_last(self.model, inputs)
-        self.cache = reading.cache
-        return reading
+        output = run_last(self.model, inputs)
+        self.cache = output.cache
+        return output
 
 
 class Seq2SeqActor(TokenActor):
@@ -79,9 +80,7 @@ class Seq2SeqActor(TokenActor):
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         super().__init__(model, tokenizer, settings)
-        self.own_masks = has_only_full_attention(model.config) and decode_alike(
-            model, partial(EncodedDecoder, own_masks=True), EncodedDecoder
-        )
+        self.own_masks = takes(model, "ready-made attention masks", self._check_own_masks)
         if (length := context_length(model.config, tokenizer)) is not None:
             require(
                 max(settings.max_new_tokens, settings.max_prompt_tokens or 1) <= length,
@@ -89,12 +88,16 @@ class Seq2SeqActor(TokenActor):
             )
             self.prompt_limit = min(self.prompt_limit, length)
 
+    def _check_own_masks(self) -> None:
+        need_full_attention(self.model.config)
+        decoding_trial(self.model, partial(EncodedDecoder, own_masks=True), EncodedDecoder)
+
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
         return EncodedDecoder(self.model, prompts, self.own_masks)
 
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         device = self.model.device
-        prompts, places = distinct(rollout.contexts)
+        prompts, places = distinct(rollout.prompts)
         states, mask = (each.index_select(0, places.to(device)) for each in _encode(self.model, prompts))
         # The start token predicts the first action. It is never masked, even where it is also the pad token.
         shifted = torch.nn.functional.pad(rollout.actions[:, :-1], (1, 0), value=_start_token(self.model))
@@ -104,9 +107,9 @@ class Seq2SeqActor(TokenActor):
             "decoder_input_ids": shifted.to(device),
             "use_cache": False,
         }
-        return inputs, lambda hidden: hidden[rollout.mask.to(device)]
+        return inputs, lambda hidden: hidden[rollout.attention_mask.to(device)]
 
-    def _response_ids(self, context: Context, response: str) -> list[int]:
-        """The tokenizer's own target, such as BART's with its BOS, short of the end that `replay` adds."""
+    def _response_ids(self, prompt: TokenizedPrompt, response: str) -> list[int]:
+        """The tokenizer's own target, such as BART's with its BOS, short of the end that `teacher_force` adds."""
         ids: list[int] = self.tokenizer(text_target=response, verbose=False)["input_ids"]
         return ids[:-1] if ids and ids[-1] in self.end_tokens else ids

@@ -1,60 +1,239 @@
-"""The life of a run: iterations, validation and reports."""
+"""The base of every method: its options, its parts, and the Lightning hooks that join them."""
 
-import time
-import warnings
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import fields
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
+from lightning import LightningModule
+from torch.optim import Optimizer
 
-from lit_rlhf.common import require, require_range
+from lit_rlhf.common import Count, NonNegative, Positive, Whole, as_list, check_options, delegated, require
 from lit_rlhf.common.seeding import run_seed, seed_globals
-from lit_rlhf.fast.allocator import release_freed_memory
-from lit_rlhf.models.actor import ActorSettings
-from lit_rlhf.modules.resumable import Resumable
-from lit_rlhf.modules.resuming import require_same_on_all_ranks
-from lit_rlhf.records import Batch, Evaluation, Report
-from lit_rlhf.training import internals
+from lit_rlhf.fast.allocator import keep_freed_memory
+from lit_rlhf.fast.recomputing import checkpoint_blocks
+from lit_rlhf.fast.switch import FastPaths
+from lit_rlhf.models.actor import Actor, ActorSettings, Sampling
+from lit_rlhf.models.export import export_into
+from lit_rlhf.models.families import load_actor
+from lit_rlhf.models.generation import respond
+from lit_rlhf.models.layers import blocks
+from lit_rlhf.models.loading.loaded import Lora, Model
+from lit_rlhf.models.loading.loader import Loader
+from lit_rlhf.models.loading.pretrained import Pretrained
+from lit_rlhf.models.loading.quantization import Quantize
+from lit_rlhf.models.loading.sources import Sources
+from lit_rlhf.models.sharding import unsharded
+from lit_rlhf.models.text import Side
+from lit_rlhf.modules.released import honour_overrides, with_released_names
+from lit_rlhf.records import Batch, Evaluation, Prompt, Report
+from lit_rlhf.rollouts.collector import Collector
+from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
+from lit_rlhf.training import loop, preflight
+from lit_rlhf.training.batching import MicroBatcher
+from lit_rlhf.training.checkpointing import (
+    Checkpointer,
+    require_same_on_all_ranks,
+    require_same_run,
+    require_same_weights,
+)
+from lit_rlhf.training.learner import Learner, LossTerms
+from lit_rlhf.training.optimizers import Schedule
+from lit_rlhf.training.plugins import FSDP2Strategy, install_plugins
+from lit_rlhf.training.progress import Progress
+from lit_rlhf.training.ranks import Ranks, ranks_of
 
+Opener = Callable[[str], Pretrained]
+"""Gives a part of the module, `model` or `critic`, from its source or from a checkpoint."""
+
+ACTOR_SETTINGS = tuple(field.name for field in fields(ActorSettings))
 _SCORING_OPTIONS = (
-    *(field.name for field in fields(ActorSettings)),
-    *("rewards", "mix", "kl_coef", "temperature", "val_greedy", "no_stop_score", "reads", "max_length"),
+    "rewards",
+    "mix",
+    "kl_coef",
+    "temperature",
+    "val_greedy",
+    "no_stop_score",
+    "reads",
+    "max_length",
+)
+# These may hold models, clients or closures. And trust is given by whoever opens a checkpoint, not by the checkpoint.
+_NEVER_STORED_AS_GIVEN = (
+    "pretrained",
+    "tokenizer",
+    "lora",
+    "reference",
+    "critic",
+    "rewards",
+    "trust_remote_code",
 )
 
 
-class TuningModule(Resumable):
-    """Callbacks may read `report`, and call `evaluate`, `snapshot` and `restore`, on all ranks alike."""
+@with_released_names
+class TuningModule(LightningModule, ABC):
+    """One Lightning batch is one iteration. The direct children are the networks that train: `actor`, by default."""
 
+    actor: Actor
     data_module = "PromptDataModule"
+    fit_loop = loop.IterationLoop
+    needs_responses = False
+    without_options: ClassVar[tuple[str, ...]] = ()  # those below that do not apply to a subclass
 
-    def __init__(self, *args: Any, val_every: int = 50, **kwargs: Any) -> None:
-        """One Lightning batch is one iteration.
+    report: Report = delegated("progress.report")
+    elapsed: float = delegated("progress.elapsed")
+    total_steps: int | None = delegated("progress.total_steps")
+    steps_per_epoch: int = delegated("progress.steps_per_epoch")
+    lr_scale: float = delegated("learner.lr_scale")
+    ranks: Ranks = delegated("batcher.ranks")
+    pretrained: str = delegated("loader.pretrained")
+    lora: dict[str, Any] | None = delegated("loader.lora")
+    sources: Sources = delegated("loader.sources")
+
+    def __init__(
+        self,
+        pretrained: Model,
+        *,
+        tokenizer: Any = None,
+        revision: str | None = None,
+        lora: Lora | None = None,
+        quantize: Quantize | None = None,
+        lr: NonNegative = 1e-5,
+        optimizer: str = "adamw",
+        optimizer_args: dict[str, Any] | None = None,
+        schedule: Schedule = "constant",
+        warmup_steps: Whole | NonNegative = 0,
+        max_grad_norm: Positive | None = 1.0,
+        micro_batch_size: Count | None = None,
+        micro_batch_tokens: Count | None = None,
+        gradient_checkpointing: bool = False,
+        fast_paths: bool = True,
+        trust_remote_code: bool = False,
+        val_every: Count = 50,
+        prompt_template: str | None = None,
+        system_prompt: str | None = None,
+        chat: bool | None = None,
+        max_prompt_tokens: int | None = None,
+        truncate: Side | None = None,
+        max_new_tokens: int | None = None,
+        stop: str | list[str] | None = None,
+        stop_after: int | None = None,
+        rollout_batch_size: Count = 128,
+        sharded_generation: bool = False,
+        compile_decoding: bool = False,
+    ) -> None:
+        """Options of every module. One for prompts or responses, left unset, keeps what the model was tuned with.
 
         Args:
+            pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
+            tokenizer: A name or, in Python, a loaded tokenizer. Default: the starting model's own.
+            revision: The branch, tag or commit of a starting model on the hub.
+            lora: Train LoRA adapters and freeze the rest: true, or any of r, alpha, target_modules and use_rslora.
+                In Python, also a peft LoraConfig.
+            quantize: Hold the frozen weights under LoRA in 8bit or 4bit. Default: as a starting adapter had them.
+            lr: The learning rate.
+            optimizer: adamw, adam, sgd, adafactor, or an optimizer's import path.
+            optimizer_args: Its other arguments, such as betas or weight_decay (0 by default).
+            schedule: The learning rate after the warm-up. linear and cosine reach 0 at the step or epoch limit.
+            warmup_steps: Iterations over which the learning rate rises.
+            max_grad_norm: Each network's gradient is clipped to this norm.
+            micro_batch_size: Rows per backward pass on one device, for gradient accumulation. It saves memory and
+                keeps the gradient. Default: all.
+            micro_batch_tokens: The same as a budget of tokens, prompts and padding included. Rows of like
+                length go together.
+            gradient_checkpointing: Recompute activations in the backward pass, to save memory.
+            fast_paths: With false, every model runs as plain transformers does, without our kernels and patches.
+            trust_remote_code: Run code that comes with a model.
             val_every: Iterations between validations. There is also one before the first and after the last.
+            prompt_template: Text around each prompt, or a conversation's last question, which stands in it
+                as {prompt}.
+            system_prompt: Opens each conversation that has none. It makes plain prompts conversations.
+            chat: Put plain prompts in the model's chat template. Conversations always are.
+            max_prompt_tokens: A longer prompt loses content, never its template. Default: 512, or what fits.
+            truncate: The side of a long prompt that is cut. Default: end.
+            max_new_tokens: The longest response. Default: 32.
+            stop: Strings that end a response. The token that completes one stays in it.
+            stop_after: Tokens to write before a stop string counts. Default: 0.
+            rollout_batch_size: Responses that one device generates or scores at once.
+            sharded_generation: Under FSDP, generate without ever holding the whole model. It is slower.
+            compile_decoding: Compile a causal model's decoding step, which on a GPU makes it a CUDA graph.
         """
-        super().__init__(*args, **kwargs)
-        require_range("val_every", val_every, 1)
-        self.val_every = val_every
-        self.report = Report(0)
-        self.evaluation: Evaluation | None = None  # of the latest `validate` or `test`
-        self.elapsed = 0.0
-        self._clock = time.perf_counter()
-        self._validated_step: int | None = None
-        # Rewards may be closures or hold clients, which can be neither copied nor stored.
-        # Trust is given by whoever opens a checkpoint, never by the checkpoint.
-        self.save_hyperparameters(ignore=["rewards", "trust_remote_code"])
-        self.hparams["pretrained"] = self.pretrained  # Lightning misses a positional argument
-        self.hparams.update(
-            {name: str(value) for name, value in self.hparams.items() if isinstance(value, Path)}
+        super().__init__()
+        check_options(TuningModule, given := locals() | {"stop": None if stop is None else as_list(stop)})
+        self._actor_settings: dict[str, Any] = {
+            name: given[name] for name in ACTOR_SETTINGS if given[name] is not None
+        }
+        ActorSettings(**self._actor_settings)  # refuses an impossible value before any model loads
+
+        sources = Sources(trust_remote_code, fast_paths=FastPaths(fast_paths))
+        self.loader = Loader(sources, pretrained, tokenizer, revision, lora, quantize)
+        self.batcher = MicroBatcher(micro_batch_size, micro_batch_tokens)
+        self.progress = Progress()
+        self.collector = Collector(self.batcher, self.progress, rollout_batch_size)
+        self.learner = Learner(
+            self.batcher, lr, optimizer, optimizer_args or {}, schedule, warmup_steps, max_grad_norm
         )
+        self.checkpointer = Checkpointer()
+
+        self.automatic_optimization = False
+        self.val_every, self.gradient_checkpointing = val_every, gradient_checkpointing
+        self.sharded_generation, self.compile_decoding = sharded_generation, compile_decoding
+        self.seed, self.sharded, self._built, self._answered = 0, False, False, 0
+        self.evaluation: Evaluation | None = None  # the latest
+        self._plain_options: dict[str, Any] = {
+            "pretrained": self.pretrained,
+            "tokenizer": self.loader.tokenizer_name(),
+            "lora": lora if isinstance(lora, bool | dict | None) else self.lora,
+        }
+        self.save_hyperparameters()
+        honour_overrides(self)
+
+    # What a method calls
+
+    def optimize(self, rows: Sequence[int], terms_of: LossTerms, lengths: Sequence[int]) -> dict[str, float]:
+        """One optimizer step on `rows`, which are the same on every rank and are shared out here.
+
+        `terms_of(some_rows)` returns scalars that add up over rows, `loss` among them, already divided by the
+        count over all `rows`. So the gradient is the same however ranks and micro-batches split the rows.
+        `lengths[row]` is a row's tokens. Returns the terms' totals and the gradient norms.
+        """
+        return Learner.step(self.learner, rows, terms_of, lengths)
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        """Log each as `train/<name>`."""
+        Progress.record(self.progress, metrics)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Add the time spent inside to `time/<name>`, and to the Trainer's profiler."""
+        return Progress.phase(self.progress, name)
+
+    def computing(self) -> AbstractContextManager[None]:
+        """The Trainer's autocast, for work outside its steps."""
+        return self.trainer.precision_plugin.forward_context()
+
+    # What a method may override
 
     @abstractmethod
     def _evaluate(self, records: Sequence[Any], split: str) -> Evaluation: ...
+
+    def configure_sampler(self) -> Sampler:
+        """Who writes the responses, in training and in validation."""
+        stays_sharded = self.sharded and self.sharded_generation
+        return LocalSampler(self.actor, self.ranks, self.collector.batch_size, stays_sharded)
+
+    def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
+        """Make the networks that train, as attributes."""
+        self.actor = load_actor(open_part("model"), dtype, **self._actor_settings)
+
+    def _source_of(self, part: str) -> str:
+        return self.pretrained
+
+    def _stored_models(self) -> dict[str, tuple[str, dict[str, Any]]]:
+        """For each part that can be exported: its network's attribute, and the settings that go with it."""
+        return {"model": ("actor", {"actor": asdict(self.actor.settings)})}
 
     def _prepare(self) -> None:
         """Load the networks and the frozen models. Override it to check first what needs no model."""
@@ -63,107 +242,85 @@ class TuningModule(Resumable):
     def _before_training(self) -> None:
         """Runs once in a run's life, before the first validation."""
 
+    def _after_training(self) -> None:
+        """Runs before the callbacks get the final report."""
+
+    def _identity(self) -> dict[str, Any]:
+        """What must not change when a run resumes. Checkpoints store the keys, so never reword one."""
+        return {
+            "seed_everything": self.seed,
+            **self.loader.identity(each.model for each in self.children() if hasattr(each, "model")),
+            "model.optimizer": self.learner.optimizer_name.lower(),
+            **self.data.identity(),
+        }
+
+    def _state(self) -> dict[str, Any]:
+        """State beyond the weights and the optimizer."""
+        return self.learner.state_dict() | self.progress.state_dict()
+
+    def _load_state(self, state: dict[str, Any], changed: set[str]) -> None:
+        """`changed` names the options that differ from the checkpoint's, and so win over it."""
+        self.learner.load_state_dict(state)
+        self.progress.load_state_dict(state)
+
+    # What users and callbacks call. Under a Trainer, every rank must.
+
+    @property
+    def data(self) -> Any:
+        return self.trainer.datamodule
+
     @property
     def validates(self) -> bool:
         return bool(self.data.splits["val"]) and self.trainer.limit_val_batches != 0
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        require(
-            any(kind.__name__ == self.data_module for kind in type(self.data).__mro__),
-            f"{type(self).__name__} takes its batches from a {self.data_module}: pass one as `datamodule`.",
-        )
-        self.seed = run_seed()
-        if stage == "fit":
-            require(
-                self.schedule == "constant" or self.total_steps is not None,
-                f"schedule {self.schedule} needs to know when the run ends. Set trainer.max_steps or max_epochs.",
-            )
-            internals.set_position(self.trainer, self.global_step, self.steps_per_epoch)
-            if self.global_step == 0:
-                self._validated_step = None
-            # Both are by design: dropout is off, and Lightning's validation loop has nothing to do.
-            warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode|Total length of `list`")
-        self.ranks.gather(self._prepare)
-        if self.ranks.size > 1:
-            require_same_on_all_ranks(self.ranks.gather(self._identity))
+    @property
+    def weights_dtype(self) -> torch.dtype:
+        """fp32 whatever a model's config names, unless the Trainer asks for true 16-bit weights."""
+        return torch.bfloat16 if self._trainer and self.trainer.precision == "bf16-true" else torch.float32
 
-    # The iteration
-
-    @contextmanager
-    def iteration(self) -> Iterator[None]:
-        """Wrap the body of `training_step`, which fills `report`."""
-        self.report = report = Report(self.global_step + 1)
-        seed_globals(self.seed, "step", report.step, self.ranks.rank)
-        report.metrics["train/lr"] = self._set_rates(self.total_steps)
-        with self.phase("step"), self.computing():
-            yield
-        internals.count_iteration(self.trainer)
-        report.final = report.step == self.total_steps
-        if report.final or report.step % self.val_every == 0:
-            self.ensure_validation()
-
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        """Add the time spent inside to `time/<name>`."""
-        start = time.perf_counter()
-        yield
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        metrics = self.report.metrics
-        metrics[f"time/{name}"] = metrics.get(f"time/{name}", 0.0) + time.perf_counter() - start
-
-    def record(self, metrics: dict[str, float]) -> None:
-        self.report.metrics.update({f"train/{name}": float(value) for name, value in metrics.items()})
-
-    def on_train_start(self) -> None:
-        self._clock = time.perf_counter()
-        self.report = Report(self.global_step)
-        if self.global_step == 0 and self._validated_step is None:
-            self._before_training()
-            self.ensure_validation()
-            self._publish()
-
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if self.trainer.should_stop:  # the time is up, which Lightning's Timer has just agreed over all ranks
-            self.report.final = True
-            self.ensure_validation()
-        self._publish()
-
-    def on_train_end(self) -> None:
-        if not self.report.final:  # a callback stopped the run
-            self.report = Report(self.global_step, final=True)
-            self.ensure_validation()
-            self._publish()
-
-    def ensure_validation(self) -> None:
-        """Put this step's validation in `report`, unless it has had one. Every rank must call it."""
-        if self._validated_step == self.report.step:
+    def build(self, open_part: Opener | None = None) -> None:
+        """Load the networks, once. A Trainer does this by itself."""
+        if self._built:
             return
-        self._validated_step = self.report.step
-        if self.validates:
-            with self.phase("validate"):
-                self.report.validation = validation = self.evaluate()
-                release_freed_memory()  # its tensors have other sizes than training's, and leave holes
-            self.report.metrics.update({f"val/{name}": value for name, value in validation.metrics.items()})
+        if self.sources.fast_paths.enabled:
+            keep_freed_memory()
+        self._build(open_part or self._open, self.weights_dtype)
+        self._built, self.collector.actor = True, getattr(self, "actor", None)
+        self.eval()
+        if self.gradient_checkpointing:
+            checkpoint_blocks(blocks(self))
 
-    def _publish(self) -> None:
-        """Hand the report to the callbacks, of which Lightning puts those that save last, and the loggers."""
-        now, trainer, report = time.perf_counter(), self.trainer, self.report
-        self.elapsed, self._clock = self.elapsed + now - self._clock, now
-        report.metrics["time/elapsed"] = self.elapsed
-        for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if hasattr(callback, "on_report"):
-                callback.on_report(trainer, self, report)
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in report.metrics.items()})
-        shown = ("train/reward", "train/kl", "train/loss", "val/score")
-        trainer.progress_bar_metrics.update(
-            {name: report.metrics[name] for name in shown if name in report.metrics}
+    def _open(self, part: str, checkpoint: dict[str, Any] | None = None) -> Pretrained:
+        return self.loader.for_training(self._source_of(part), part, checkpoint)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt] | str,
+        *,
+        greedy: bool = False,
+        seed: int = 0,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> list[str]:
+        """One response a prompt, from the weights as they are now. Under FSDP every rank must call it."""
+        prompts = [prompts] if isinstance(prompts, str) else prompts
+        return self._respond(prompts, Sampling(temperature, top_k, top_p), greedy=greedy, seed=seed)
+
+    def _respond(self, prompts: Sequence[Prompt], sampling: Sampling, **options: Any) -> list[str]:
+        self.build()
+        require(hasattr(self, "actor"), f"A {type(self).__name__} writes no responses.")
+        with unsharded(self.actor):
+            return [texts[0] for texts in respond(self.actor, prompts, sampling, **options)]
+
+    def save_pretrained(self, folder: str | Path, *, merge: bool = False) -> None:
+        """Write the weights as they are now, as `export` would. `merge` folds a LoRA adapter into its base."""
+        self.build()
+        model = self.checkpointer.copy_of_model(
+            self._networks(), self.state_dict(keep_vars=True), self.sources
         )
-        for logger in trainer.loggers:
-            logger.log_metrics(report.metrics, step=report.step)
-
-    # Evaluation
+        model = self.loader.with_base(model, self.pretrained)
+        self.ranks.on_first(lambda: export_into(model, Path(folder).expanduser(), merge=merge))
 
     def evaluate(self, split: str = "val", limit: int | None = None) -> Evaluation:
         """Score the first `limit` held-out rows. The same weights give the same result at any step."""
@@ -171,9 +328,85 @@ class TuningModule(Resumable):
         with torch.no_grad(), self.computing():
             return self._evaluate(self.data.splits[split][:limit], split)
 
+    def ensure_validation(self) -> None:
+        """Put this step's validation in `report`, unless it has had one."""
+        self.trainer.fit_loop.validate()
+
     def scoring(self) -> dict[str, Any]:
         """The options that `val/score` depends on. Scores under different ones cannot be compared."""
-        return {name: self.hparams.get(name) for name in _SCORING_OPTIONS}
+        return {name: self.hparams.get(name) for name in (*ACTOR_SETTINGS, *_SCORING_OPTIONS)}
+
+    def snapshot(self) -> dict[str, Any]:
+        """A copy on the CPU of all that training changes. A callback may keep it in its `state_dict`."""
+        return self.learner.snapshot(self.named_parameters())
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """Go back to a snapshot, in place. The step, the data position and the schedule carry on."""
+        self.learner.restore(dict(self.named_parameters()), snapshot)
+
+    # Lightning's hooks
+
+    @property
+    def trainer(self) -> Any:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        """The earliest hook, so that our checks come before Lightning's, which would not name our options."""
+        if trainer is not None:
+            preflight.check_trainer(trainer)
+            loop.install_loop(trainer)
+        self._trainer = trainer
+
+    def setup(self, stage: str) -> None:
+        trainer, progress = self.trainer, self.progress
+        self.ranks, self.seed, self.learner.strategy = ranks_of(trainer), run_seed(), trainer.strategy
+        self.loader.device = progress.device = self.ranks.device
+        preflight.check_sharding(trainer, self.sharded, self.learner.optimizer_name, self.loader.quantize)
+        install_plugins(trainer.strategy)
+        if stage == "predict":
+            self.ranks.gather(self.build)
+            return
+        require(
+            any(kind.__name__ == self.data_module for kind in type(self.data).__mro__),
+            f"{type(self).__name__} takes its batches from a {self.data_module}: pass one as `datamodule`.",
+        )
+        progress.steps_per_epoch, progress.profiler = len(self.data.train_dataloader()), trainer.profiler
+        progress.max_steps, progress.max_epochs = (
+            trainer.max_steps,
+            -1 if trainer.max_epochs is None else trainer.max_epochs,
+        )
+        if stage == "fit":
+            preflight.check_fit(trainer, self.validates, self.learner.schedule, progress.total_steps)
+            self._move_to(self.global_step)
+        self.ranks.gather(self._prepare)
+        if self.ranks.size > 1:
+            require_same_on_all_ranks(self.ranks.gather(self._identity))
+
+    def _move_to(self, step: int) -> None:
+        loop.set_position(self.trainer, step, self.steps_per_epoch)
+        self.progress.step = step
+        if step == 0:
+            self.progress.validated_step = None
+
+    def configure_model(self) -> None:
+        if not self._trainer:
+            return
+        if isinstance(strategy := self.trainer.strategy, FSDP2Strategy) and not self.sharded:
+            for network in self.children():
+                strategy.shard(network)
+            self.sharded = True
+        if self.compile_decoding:
+            require(
+                not self.sharded,
+                "compile_decoding cannot work with strategy fsdp, whose weights move. Use ddp.",
+            )
+            self.actor.compile_decoding(self.ranks.device)
+        if hasattr(self, "actor"):
+            self.collector.actor, self.collector.sampler = self.actor, self.configure_sampler()
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.learner.build_optimizer(self.named_children(), may_fuse=self.sources.fast_paths.enabled)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._evaluation_step("val")
@@ -183,22 +416,93 @@ class TuningModule(Resumable):
 
     def _evaluation_step(self, split: str) -> None:
         self.evaluation = self.evaluate(split)
-        metrics = {
-            f"{split}/{name}": torch.tensor(value, device=self.device)
-            for name, value in self.evaluation.metrics.items()
+        metrics = {f"{split}/{name}": float(value) for name, value in self.evaluation.metrics.items()}
+        self.log_dict(metrics, reduce_fx="max", sync_dist=self.ranks.size > 1)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Any]:
+        """A response to each of the data's rows, or to each of a list of prompts, sampled as in validation."""
+        prompts = [each.prompt for each in batch.records] if isinstance(batch, Batch) else as_list(batch)
+        first = self._answered if batch_idx else 0
+        self._answered = first + len(prompts)
+        sampling, greedy = (
+            Sampling(self.hparams.get("temperature", 1.0)),
+            self.hparams.get("val_greedy", False),
+        )
+        options = {"places": range(first, self._answered), "batch_size": self.collector.batch_size}
+        return self._respond(prompts, sampling, greedy=greedy, seed=self.seed, **options)
+
+    def log(self, *args: Any, batch_size: int | None = None, **kwargs: Any) -> None:
+        super().log(*args, batch_size=batch_size or 1, **kwargs)  # type: ignore[misc]  # Lightning cannot size a Batch
+
+    def train(self, mode: bool = True) -> "TuningModule":
+        """Dropout stays off throughout: with it, two passes over one response would disagree."""
+        return super().train(False)
+
+    # Checkpoints
+
+    def save_hyperparameters(
+        self, *args: Any, ignore: Any = None, frame: Any = None, logger: bool = True
+    ) -> None:
+        """Store the options as plain values, also when a subclass calls this again."""
+        ignore = [*as_list(ignore), *_NEVER_STORED_AS_GIVEN, *self.without_options]
+        super().save_hyperparameters(*args, ignore=ignore, frame=frame or sys._getframe(1), logger=logger)
+        self._store_options(
+            **{name: str(value) for name, value in self.hparams.items() if isinstance(value, Path)}
+        )
+
+    def _store_options(self, **options: Any) -> None:
+        self._plain_options |= options
+        self.hparams.update(self._plain_options)
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What the loggers get. A reward's options may be secret."""
+        return {name: value for name, value in self.hparams.items() if name != "rewards"}
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Under LoRA, only what trains."""
+        state = super().state_dict(*args, **kwargs)
+        if self.lora is not None:
+            prefix = kwargs.get("prefix", "")
+            kept = {prefix + name for name, weight in self.named_parameters() if weight.requires_grad}
+            for name in [name for name in state if name.startswith(prefix) and name not in kept]:
+                del state[name]
+        return state
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        self.build()  # after ddp_spawn, this process receives weights without ever having run `setup`
+        if self.lora is not None and strict:
+            require_same_weights(state_dict, self.state_dict())
+        return super().load_state_dict(state_dict, strict and self.lora is None, assign)
+
+    def _networks(self) -> dict[str, tuple[str, Any, dict[str, Any]]]:
+        return {
+            part: (name, getattr(self, name), settings)
+            for part, (name, settings) in self._stored_models().items()
         }
-        self.log_dict(metrics, batch_size=1, reduce_fx="max", sync_dist=self.ranks.size > 1)
 
-    # State
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["hyper_parameters"] = dict(self.hparams)
+        networks = self._networks()
+        run = {"sources": self.sources.record(), "identity": self._identity(), "state": self._state()}
+        self.checkpointer.write(
+            checkpoint, type(self), networks, run, self.ranks.rank if self.sharded else None
+        )
 
-    def _state(self) -> dict[str, Any]:
-        ended_by = None
-        if self.report.final:
-            ended_by = "max_epochs" if self.global_step == self.total_steps else "max_time"
-            ended_by = "max_steps" if self.global_step == self.trainer.max_steps else ended_by
-        position = {"validated_step": self._validated_step, "ended_by": ended_by}
-        return super()._state() | {"elapsed": self.elapsed, **position}
-
-    def _load_state(self, state: dict[str, Any], changed: set[str]) -> None:
-        super()._load_state(state, changed)
-        self.elapsed, self._validated_step = state["elapsed"], state["validated_step"]
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        ours = self.checkpointer.read(checkpoint, type(self))
+        self.sources.pins = self.sources.pins or ours["sources"]  # for load_from_checkpoint
+        self.build(lambda part: self._open(part, checkpoint))
+        self.checkpointer.place_weights(checkpoint, self.state_dict(), self.sharded)
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            require_same_run(ours["identity"], self._identity())
+            checkpoint.pop("loops", None)
+            self._move_to(checkpoint["global_step"])
+        elif self._trainer is not None and self.trainer.evaluating:
+            self.data.require_unseen(ours["identity"], "test" if self.trainer.testing else "val")
+        before = checkpoint["hyper_parameters"]
+        self._load_state(
+            ours["state"], {name for name, now in self.hparams.items() if before.get(name, now) != now}
+        )

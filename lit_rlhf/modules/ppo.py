@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_rlhf.common import require, require_range
+from lit_rlhf.common import Count, NonNegative, Positive, Share, check_options, require
 from lit_rlhf.common.seeding import permutation
 from lit_rlhf.functional.advantages import gae, group_advantages, token_rewards
 from lit_rlhf.functional.kl import approximate_kl
@@ -17,11 +16,12 @@ from lit_rlhf.functional.losses import clipped_policy_loss, clipped_value_loss
 from lit_rlhf.functional.masked import explained_variance, masked_sum, whiten
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import load_critic
-from lit_rlhf.modules.engine import Opener
-from lit_rlhf.modules.offline import OfflineCorpus
-from lit_rlhf.modules.policy import Policy, Scored
+from lit_rlhf.models.loading.loaded import Model
+from lit_rlhf.modules.base import Opener
+from lit_rlhf.modules.policy import Policy
 from lit_rlhf.records import Batch
 from lit_rlhf.records.rollout import Rollout
+from lit_rlhf.rollouts.offline import OfflineCorpus
 from lit_rlhf.training.ranks import even_split
 
 
@@ -37,21 +37,22 @@ class PPOPolicy(Policy):
 
     def __init__(
         self,
-        *args: Any,
-        epochs: int = 4,
-        minibatches: int = 1,
-        clip_range: float = 0.2,
-        value_clip_range: float | None = 0.2,
-        vf_coef: float = 0.1,
-        entropy_coef: float = 0.0,
-        gamma: float = 1.0,
-        gae_lambda: float = 0.95,
+        pretrained: Model,
+        *,
+        epochs: Count = 4,
+        minibatches: Count = 1,
+        clip_range: Positive = 0.2,
+        value_clip_range: Positive | None = 0.2,
+        vf_coef: NonNegative = 0.1,
+        entropy_coef: NonNegative = 0.0,
+        gamma: Share = 1.0,
+        gae_lambda: Share = 0.95,
         leave_one_out: bool = False,
         whiten_rewards: bool = False,
         whiten_advantages: bool = True,
-        early_stop_kl: float | None = None,
-        critic: str | Path = "shared",
-        critic_lr: float | None = None,
+        early_stop_kl: Positive | None = None,
+        critic: Model = "shared",
+        critic_lr: NonNegative | None = None,
         offline: bool = False,
         save_periods: bool = True,
         **kwargs: Any,
@@ -59,6 +60,7 @@ class PPOPolicy(Policy):
         """Tune a policy against rewards with PPO.
 
         Args:
+            pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             epochs: Passes over each rollout. Offline, passes over the data in each period.
             minibatches: Optimizer steps per pass.
             clip_range: ε, how far a token's probability ratio may move before its gradient stops.
@@ -67,8 +69,8 @@ class PPOPolicy(Policy):
             entropy_coef: The weight of the entropy bonus.
             gamma: The discount per token.
             gae_lambda: λ of GAE. Below 1, advantages lean on the critic; at 1, on the rewards that followed.
-            leave_one_out: Take off each score the mean of its prompt's other responses, which does at once what
-                the critic has to learn. It needs num_samples above 1.
+            leave_one_out: Subtract the leave-one-out (RLOO) baseline: the mean score of the prompt's other responses.
+                It needs num_samples above 1.
             whiten_rewards: Scale token rewards to unit variance, keeping their mean.
             whiten_advantages: Shift and scale advantages to mean 0 and variance 1.
             early_stop_kl: End a rollout's passes after a minibatch whose `approx_kl`, the KL per token to the
@@ -79,23 +81,15 @@ class PPOPolicy(Policy):
             offline: Learn from the data's own responses, and sample none.
             save_periods: Offline, keep a checkpoint at the end of each period.
         """
-        super().__init__(*args, **kwargs)
-        require_range("epochs", epochs, 1)
-        require_range("minibatches", minibatches, 1)
-        require_range("clip_range", clip_range, 0, above=True)
-        require_range("value_clip_range", value_clip_range, 0, above=True)
-        require_range("vf_coef", vf_coef, 0)
-        require_range("entropy_coef", entropy_coef, 0)
-        require_range("gamma", gamma, 0, 1)
-        require_range("gae_lambda", gae_lambda, 0, 1)
-        require_range("early_stop_kl", early_stop_kl, 0, above=True)
-        require_range("critic_lr", critic_lr, 0)
+        super().__init__(pretrained, **kwargs)
+        check_options(PPOPolicy, locals())
+        self._store_options(critic=(critic := self.sources.name_of(critic, "critic")))
         require(
             critic != "shared" or critic_lr is None,
             "critic_lr needs a critic of its own: set critic to separate.",
         )
         require(
-            not offline or (self.kl_target is None and self.num_samples == 1),
+            not offline or (self.kl_controller.target is None and self.num_samples == 1),
             "offline samples nothing, so kl_target and num_samples do not apply to it.",
         )
         require(
@@ -108,73 +102,76 @@ class PPOPolicy(Policy):
         self.vf_coef, self.entropy_coef = vf_coef, entropy_coef
         self.gamma, self.gae_lambda, self.leave_one_out = gamma, gae_lambda, leave_one_out
         self.whiten_rewards, self.whiten_advantages = whiten_rewards, whiten_advantages
-        self.critic_name = {"shared": None, "separate": self.pretrained}.get(str(critic), str(critic))
-        self.critic_lr = critic_lr
-        self.needs_responses = offline
-        self.corpus = OfflineCorpus(self, epochs, save_periods) if offline else None
+        self.critic_name = {"shared": None, "separate": self.pretrained}.get(critic, critic)
+        self.critic_lr, self.needs_responses = critic_lr, offline
+        self.corpus = (
+            OfflineCorpus(self.collector, self.with_values, epochs, save_periods) if offline else None
+        )
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        with self.iteration():
-            if self.corpus is None:
-                scored = self.score_rollout(batch, self.with_values(self.roll_out(batch)))
-            else:
-                scored = self.corpus.recall(batch)
-            experience = self.estimate(scored)
-            self.update(experience, epochs=1 if self.corpus else self.epochs)
-            self.conclude(batch, scored)
+        if self.corpus is None:
+            rollout = self.with_values(self.roll_out(batch))  # sample from π_old, and ask the critic
+            rollout = self.score_rollout(batch, rollout)  # the rewards, and log π_ref
+        else:
+            rollout = self.corpus.recall(batch)
+        experience = self.estimate(rollout)  # KL-penalised rewards, then GAE
+        self.update(experience, epochs=1 if self.corpus else self.epochs)  # clipped surrogate and value loss
+        self.record_rollout(batch, rollout)
+        self.kl_controller.update(float(rollout.kl.mean()), len(rollout))
 
     def with_values(self, rollout: Rollout) -> Rollout:
         """A head on the policy's trunk has given its values while sampling. A separate critic needs a pass."""
         if self.critic_name is None:
             return rollout
         with self.phase("critic"):
-            return replace(rollout, values=self.rescored(self.critic, rollout, None).values)
+            return replace(rollout, values=self.collector.compute_logprobs(self.critic, rollout, None).values)
 
-    def estimate(self, scored: Scored) -> Experience:
-        rollout, mask, scores = scored.rollout, scored.rollout.mask, scored.rewards
+    def estimate(self, scored: Rollout) -> Experience:
+        """Advantages and returns [N, T] from the scores, the KL penalty and the critic's values."""
+        mask, scores = scored.loss_mask, scored.score
         if self.leave_one_out:
             scores = group_advantages(scores.view(-1, self.num_samples), "leave_one_out").flatten()
-        rewards = token_rewards(scores, rollout.logprobs - scored.reference_logprobs, mask, self.kl_coef)
+        rewards = token_rewards(scores, scored.old_logprobs - scored.reference_logprobs, mask, self.kl_coef)
+        if scored.token_rewards is not None:
+            rewards = rewards + scored.token_rewards
         if self.whiten_rewards:
             rewards = whiten(rewards, mask, keep_mean=True)
-        advantages, returns = gae(rewards, rollout.values, mask, self.gamma, self.gae_lambda)
-        self.record({"explained_variance": explained_variance(rollout.values, returns, mask)})
-        return Experience(
-            rollout, whiten(advantages, mask) if self.whiten_advantages else advantages, returns
-        )
+        advantages, returns = gae(rewards, scored.values, mask, self.gamma, self.gae_lambda)
+        self.record({"explained_variance": explained_variance(scored.values, returns, mask)})
+        return Experience(scored, whiten(advantages, mask) if self.whiten_advantages else advantages, returns)
 
     def update(self, experience: Experience, epochs: int) -> None:
-        count, lengths, steps = len(experience.rollout), experience.rollout.total_lengths(), []
+        """`epochs` passes over the rollout in shuffled minibatches, each one optimizer step."""
+        rollout, steps = experience.rollout, []
         orders = [
-            permutation(count, self.seed, "minibatch", self.report.step, epoch) for epoch in range(epochs)
+            permutation(len(rollout), self.seed, "minibatch", self.report.step, n) for n in range(epochs)
         ]
         minibatches = [
             part for order in orders for part in even_split(order.tolist(), self.minibatches) if part
         ]
         with self.phase("update"):
             for rows in minibatches:
-                tokens = int(experience.rollout.mask[rows].sum())
+                loss_terms = partial(self.loss_terms, experience, max(int(rollout.loss_mask[rows].sum()), 1))
                 # Sorted, so that responses to one prompt meet in a micro-batch and share its pass.
-                steps.append(
-                    self.optimize(sorted(rows), partial(self.loss_terms, experience, tokens), lengths)
-                )
+                steps.append(self.optimize(sorted(rows), loss_terms, rollout.total_lengths()))
                 if self.early_stop_kl is not None and steps[-1]["approx_kl"] > self.early_stop_kl:
                     break
         self.record({name: fmean(step[name] for step in steps) for name in steps[0]})
         self.record({"first_ratio": steps[0]["ratio"], "updates": len(steps)})
 
     def loss_terms(self, experience: Experience, tokens: int, rows: list[int]) -> dict[str, Tensor]:
-        """These rows' share of the minibatch's means over its `tokens` real tokens."""
+        """These rows' share of the minibatch's means over its `tokens` trained tokens (Schulman et al., eq. 9)."""
         old = experience.rollout.select(rows)
         new = self.actor(old, self.controls.temperature)
         values = new.values if self.critic_name is None else self.critic(old, None).values
-        targets = (experience.advantages[rows], experience.returns[rows])
-        mask, old_logprobs, old_values, advantages, returns = (
-            tensor[:, : old.mask.shape[1]].to(values.device)
-            for tensor in (old.mask, old.logprobs, old.values, *targets)
+        old, width = old.to(values.device), values.shape[1]
+        advantages = experience.advantages[rows, :width].to(values.device)
+        returns = experience.returns[rows, :width].to(values.device)
+
+        policy_loss, clipped = clipped_policy_loss(
+            new.logprobs, old.old_logprobs, advantages, self.clip_range
         )
-        policy_loss, clipped = clipped_policy_loss(new.logprobs, old_logprobs, advantages, self.clip_range)
-        value_loss = clipped_value_loss(values, old_values, returns, self.value_clip_range)
+        value_loss = clipped_value_loss(values, old.values, returns, self.value_clip_range)
         loss = policy_loss + self.vf_coef * value_loss
         if self.entropy_coef:
             loss = loss - self.entropy_coef * new.entropy
@@ -184,10 +181,12 @@ class PPOPolicy(Policy):
             "value_loss": value_loss,
             "entropy": new.entropy,
             "clip_fraction": clipped,
-            "approx_kl": approximate_kl(new.logprobs, old_logprobs),
-            "ratio": torch.exp(new.logprobs - old_logprobs),
+            "approx_kl": approximate_kl(new.logprobs, old.old_logprobs),
+            "ratio": torch.exp(new.logprobs - old.old_logprobs),
         }
-        return {name: masked_sum(term, mask) / tokens for name, term in terms.items()}
+        return {name: masked_sum(term, old.loss_mask) / tokens for name, term in terms.items()}
+
+    # Loading and state
 
     def _prepare(self) -> None:
         responses = self.data.batch_size * self.num_samples
@@ -198,6 +197,10 @@ class PPOPolicy(Policy):
         )
         if self.critic_name is not None:
             self.sources.resolve(self.critic_name)
+        if self.critic_lr is not None:
+            self.learner.network_lrs["critic"] = self.critic_lr
+        if self.corpus is not None:
+            self.corpus.examples = self.data.splits["train"]
         super()._prepare()
 
     def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
@@ -209,9 +212,6 @@ class PPOPolicy(Policy):
 
     def _source_of(self, part: str) -> str:
         return self.critic_name if part == "critic" and self.critic_name else self.pretrained
-
-    def _rate_of(self, network: str) -> float:
-        return self.critic_lr if network == "critic" and self.critic_lr is not None else self.lr
 
     def _stored_models(self) -> dict[str, tuple[str, dict[str, Any]]]:
         models = super()._stored_models()

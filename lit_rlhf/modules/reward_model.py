@@ -1,22 +1,24 @@
-"""Learning a reward from labels (Ziegler et al. 2019)."""
+"""Learning a reward from labels: the Bradley–Terry model and its kin (Ziegler et al. 2019)."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from lit_rlhf.common import require, require_range
-from lit_rlhf.models.scorer import Reads, Scorer, ScorerSettings, load_scorer
+from lit_rlhf.common import Count, as_list, check_options, delegated, require
+from lit_rlhf.common.options import Within
+from lit_rlhf.models.families import load_actor
+from lit_rlhf.models.loading.loaded import Model
+from lit_rlhf.models.scorer import Reads, Scorer, load_scorer
 from lit_rlhf.models.sharding import unsharded
-from lit_rlhf.modules.base import TuningModule
-from lit_rlhf.modules.engine import Opener
-from lit_rlhf.modules.judging import EncodedLabel, label_metrics, label_scale
-from lit_rlhf.modules.normalizing import Rows, draw_references, fit_scale, raw_moments
+from lit_rlhf.modules.base import ACTOR_SETTINGS, Opener, TuningModule
 from lit_rlhf.records import Batch, Evaluation, Label, Prompt, Sample
+from lit_rlhf.rewards.labels import EncodedLabel, label_metrics, label_scale
+from lit_rlhf.training.normalizer import Normalizer
 from lit_rlhf.training.optimizers import Schedule
 
 
@@ -26,26 +28,32 @@ class RewardModel(TuningModule):
 
     scorer: Scorer
     data_module = "LabelDataModule"
+    without_options = (*ACTOR_SETTINGS, "rollout_batch_size", "sharded_generation", "compile_decoding")
+
+    normalize_samples: int = delegated("normalizer.size")
+    normalize_check: bool = delegated("normalizer.checks")
 
     def __init__(
         self,
-        *args: Any,
+        pretrained: Model,
+        *,
         lr: float = 5e-5,
         schedule: Schedule = "linear",
         reads: Reads | None = None,
-        max_length: int | None = None,
+        max_length: Count | None = None,
         normalize: bool = True,
         normalize_policy: str | Path | None = None,
-        normalize_samples: int = 256,
-        normalize_max_new_tokens: int | None = None,
+        normalize_samples: Annotated[int, Within(ge=2)] = 256,
+        normalize_max_new_tokens: Count | None = None,
         normalize_check: bool = False,
         **kwargs: Any,
     ) -> None:
         """Learn a scalar reward from choices, rankings, ratings or comparisons.
 
         Args:
+            pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             lr: The learning rate.
-            schedule: How the rate moves. linear reaches 0 as the run ends.
+            schedule: How the learning rate moves. linear reaches 0 as the run ends.
             reads: Prompt and response as a `pair` (an encoder's default), `joined` into one text (a decoder's),
                 as a `chat`, or the `response` alone. Conversations use the chat template if there is one.
             max_length: Tokens read of prompt and response together. The prompt is cut first.
@@ -55,37 +63,32 @@ class RewardModel(TuningModule):
             normalize_max_new_tokens: Their length. Default: as that policy was tuned, or 32.
             normalize_check: At the start and the end, measure fresh samples and log the result.
         """
-        super().__init__(*args, lr=lr, schedule=schedule, **kwargs)
-        ScorerSettings(reads, max_length)  # refuses an impossible value before any model loads
-        require_range("normalize_samples", normalize_samples, 2)
-        require_range("normalize_max_new_tokens", normalize_max_new_tokens, 1)
+        for name in self.without_options:
+            require(name not in kwargs, f"A RewardModel writes no responses, so {name} does not apply.")
+        super().__init__(pretrained, lr=lr, schedule=schedule, **kwargs)
+        check_options(RewardModel, locals())
         require(
             normalize or not (normalize_policy or normalize_check),
             "normalize_policy and normalize_check need normalize.",
         )
         self.reads, self.max_length = reads, max_length
-        self.normalize, self.normalize_check = normalize, normalize_check
+        self.normalize, self.normalize_max_new_tokens = normalize, normalize_max_new_tokens
         self.normalize_policy = None if normalize_policy is None else str(normalize_policy)
-        self.normalize_samples, self.normalize_max_new_tokens = normalize_samples, normalize_max_new_tokens
+        self.normalizer = Normalizer(self.batcher, normalize_samples, normalize_check)
         self.gain, self.bias = 1.0, 0.0
-        self._references: dict[str, Rows] = {}  # drawn once and stored, so that a resume needs no policy
         self._normalized_step: int | None = None
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        with self.iteration():
-            labels, counts = self._encode(batch.records)
-            self.record(counts)
-            if labels:
-                seen: dict[int, Tensor] = {}
-                with self.phase("update"):
-                    loss_terms = partial(self.loss_terms, labels, seen)
-                    self.record(
-                        self.optimize(range(len(labels)), loss_terms, [each.tokens for each in labels])
-                    )
-                rewards = {
-                    row: each for part in self.ranks.gather(lambda: seen) for row, each in part.items()
-                }
-                self.record(label_metrics(labels, [rewards[row] for row in range(len(labels))]))
+        labels, counts = self._encode(batch.records)
+        self.record(counts)
+        if not labels:
+            return
+        seen: dict[int, Tensor] = {}
+        with self.phase("update"):
+            loss_terms = partial(self.loss_terms, labels, seen)
+            self.record(self.optimize(range(len(labels)), loss_terms, [each.tokens for each in labels]))
+        rewards = {row: each for part in self.ranks.gather(lambda: seen) for row, each in part.items()}
+        self.record(label_metrics(labels, [rewards[row] for row in range(len(labels))]))
 
     def loss_terms(
         self, labels: list[EncodedLabel], seen: dict[int, Tensor], rows: list[int]
@@ -103,6 +106,24 @@ class RewardModel(TuningModule):
         with unsharded(self.scorer):
             return self.scorer.score(prompts, responses)[:, 0].tolist()
 
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Any]:
+        """For each row of a data module, the normalised reward of each of its responses."""
+        require(
+            isinstance(batch, Batch), "A RewardModel predicts from a data module. For texts, call `score`."
+        )
+        rows = [
+            (row.prompt, as_list(row.responses if isinstance(row, Label) else row.response))
+            for row in batch.records
+        ]
+        require(
+            all(responses for _, responses in rows),
+            "A RewardModel needs a response in every row of the data.",
+        )
+        scores = iter(
+            self.score(*zip(*((prompt, each) for prompt, texts in rows for each in texts), strict=True))
+        )
+        return [[next(scores) for _ in responses] for _, responses in rows]
+
     def _encode(self, labels: Sequence[Label]) -> tuple[list[EncodedLabel], dict[str, float]]:
         """The labels that still tell their responses apart once cut to length, and what the cutting cost."""
         encoded = [
@@ -119,8 +140,7 @@ class RewardModel(TuningModule):
 
     def _rewards(self, labels: Sequence[EncodedLabel]) -> list[Tensor]:
         """Each label's rewards [n], on the labels' scale."""
-        # Under FSDP every rank must make the same number of passes.
-        raw = self.scorer([row for label in labels for row in label.rows], not self.sharded)[:, 0]
+        raw = self.scorer([row for label in labels for row in label.rows])[:, 0]
         return list((self.gain * raw + self.bias).split([len(label.rows) for label in labels]))
 
     def _evaluate(self, records: Sequence[Label], split: str) -> Evaluation:
@@ -132,8 +152,8 @@ class RewardModel(TuningModule):
         def rewards_of(rows: list[int]) -> list[Tensor]:
             return [each.cpu() for each in self._rewards([labels[row] for row in rows])]
 
-        limit = self.micro_batch_size or self.data.batch_size
-        rewards = self._each_row(rewards_of, [label.tokens for label in labels], limit)
+        limit = self.batcher.size or self.data.batch_size
+        rewards = self.batcher.each_row(rewards_of, [label.tokens for label in labels], limit)
         samples = [
             Sample(group, label.label.prompt, response, reward)
             for group, (label, each) in enumerate(zip(labels, rewards, strict=True))
@@ -147,31 +167,34 @@ class RewardModel(TuningModule):
     def _before_training(self) -> None:
         if not self.normalize:
             return
-        self._references = draw_references(self)
+        policy = None
+        if self.normalize_policy is not None:
+            pretrained = self.loader.open(self.normalize_policy, device=self.ranks.device)
+            policy = load_actor(pretrained, self.weights_dtype, max_new_tokens=self.normalize_max_new_tokens)
+            policy.to(self.ranks.device)
+        self.normalizer.draw(self.data.splits["train"], policy, self.seed)
         mean, std = label_scale(self.data.splits["train"])
         require(
             std > 0,
             "Every training label has the same value: its standard deviation is 0, so there is nothing to learn.",
         )
-        self.gain, self.bias = fit_scale(self, self._references["fit"], mean, std)
-        self._check(self.gain, self.bias)
+        with self.computing():
+            self.gain, self.bias = self.normalizer.fit(self.scorer, mean, std)
+            self.report.metrics |= self.normalizer.check(self.scorer, self.gain, self.bias)
 
-    def _publish(self) -> None:
-        if self.report.final and self.normalize:
-            self._check(*self._normalize_output())
-        super()._publish()
+    def _after_training(self) -> None:
+        self._normalize_output()
+        with self.computing():
+            self.report.metrics |= self.normalizer.check(
+                self.scorer, self.scorer.settings.gain, self.scorer.settings.bias
+            )
 
-    def _normalize_output(self) -> tuple[float, float]:
-        if self._normalized_step != self.global_step and self._references:
-            gain, bias = fit_scale(self, self._references["fit"], 0.0, 1.0)
+    def _normalize_output(self) -> None:
+        if self._trainer and self._normalized_step != self.global_step and self.normalizer.references:
+            with self.computing():
+                gain, bias = self.normalizer.fit(self.scorer, 0.0, 1.0)
             self.scorer.settings = replace(self.scorer.settings, gain=gain, bias=bias)
             self._normalized_step = self.global_step
-        return self.scorer.settings.gain, self.scorer.settings.bias
-
-    def _check(self, gain: float, bias: float) -> None:
-        if self.normalize_check and self._references.get("check"):
-            mean, std = raw_moments(self, self._references["check"])
-            self.report.metrics |= {"normalize/mean": gain * mean + bias, "normalize/std": gain * std}
 
     # State
 
@@ -195,24 +218,19 @@ class RewardModel(TuningModule):
         return {"model": ("scorer", {"scorer": asdict(self.scorer.settings)})}
 
     def _identity(self) -> dict[str, Any]:
-        names = (
-            "normalize",
-            "normalize_policy",
-            "normalize_samples",
-            "normalize_max_new_tokens",
-            "normalize_check",
-        )
+        names = [f"normalize{each}" for each in ("", "_policy", "_samples", "_max_new_tokens", "_check")]
         return super()._identity() | {f"model.{name}": getattr(self, name) for name in names}
 
     def _state(self) -> dict[str, Any]:
         output = [self.scorer.settings.gain, self.scorer.settings.bias]
-        return super()._state() | {
-            "scale": [self.gain, self.bias],
-            "output": output,
-            "references": self._references,
-        }
+        return (
+            super()._state()
+            | self.normalizer.state_dict()
+            | {"scale": [self.gain, self.bias], "output": output}
+        )
 
     def _load_state(self, state: dict[str, Any], changed: set[str]) -> None:
         super()._load_state(state, changed)
-        (self.gain, self.bias), self._references = state["scale"], state["references"]
+        self.normalizer.load_state_dict(state)
+        self.gain, self.bias = state["scale"]
         self.scorer.settings = replace(self.scorer.settings, gain=state["output"][0], bias=state["output"][1])

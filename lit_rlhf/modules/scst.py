@@ -1,4 +1,7 @@
-"""Self-critical sequence training (Rennie et al. 2017), with k samples a prompt (Laban et al. 2021)."""
+"""Self-critical sequence training (Rennie et al. 2017), with k samples a prompt (Laban et al. 2021).
+
+It is the REINFORCE policy gradient with a baseline. With the leave-one-out baseline it is RLOO (Ahmadian et al. 2024).
+"""
 
 from functools import partial
 from typing import Any, Literal
@@ -6,22 +9,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from lit_rlhf.common import require, require_choice
+from lit_rlhf.common import check_options, require
 from lit_rlhf.functional.advantages import Baseline, group_advantages
 from lit_rlhf.functional.masked import masked_sum
-from lit_rlhf.modules.policy import Policy, Scored
+from lit_rlhf.models.loading.loaded import Model
+from lit_rlhf.modules.policy import Policy
 from lit_rlhf.records import Batch
 from lit_rlhf.records.rollout import Rollout
 
 Aggregate = Literal["mean", "max"]
-# Cached decoding and a full pass round differently, so a policy seems this far from itself at most, in nats.
+# Decoding over a KV cache and a full pass round differently, so a policy's KL from itself is up to this, in nats.
 _KL_ROUNDING = 1e-3
 
 
 class SCSTPolicy(Policy):
     def __init__(
         self,
-        *args: Any,
+        pretrained: Model,
+        *,
         num_samples: int = 8,
         baseline: Baseline = "leave_one_out",
         aggregate: Aggregate = "mean",
@@ -31,14 +36,15 @@ class SCSTPolicy(Policy):
         """Tune a policy against rewards by comparing its own responses to each prompt.
 
         Args:
+            pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             num_samples: k, the responses per prompt.
-            baseline: What a response must beat: the greedy response, the mean of the k, or of the other k − 1.
+            baseline: What a response must beat: the greedy response, the mean of the k, or of the other k − 1
+                (RLOO).
             aggregate: Learn from all k (mean), or from each prompt's best alone (max).
             normalize_advantages: Divide by the standard deviation of the prompt's k rewards.
         """
-        super().__init__(*args, num_samples=num_samples, **kwargs)
-        require_choice("baseline", baseline, Baseline)
-        require_choice("aggregate", aggregate, Aggregate)
+        super().__init__(pretrained, num_samples=num_samples, **kwargs)
+        check_options(SCSTPolicy, locals())
         require(
             num_samples > 1 or baseline == "greedy",
             f"baseline {baseline} compares a prompt's responses with each other, so num_samples must be at least 2.",
@@ -46,21 +52,22 @@ class SCSTPolicy(Policy):
         self.baseline, self.aggregate, self.normalize_advantages = baseline, aggregate, normalize_advantages
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        with self.iteration():
-            with_greedy = self.baseline == "greedy"
-            scored = self.score_rollout(batch, self.roll_out(batch, with_greedy=with_greedy))
-            weights = self.estimate(scored, prompts=len(batch))
-            self.update(scored.rollout, weights)
-            self.conclude(batch, scored, with_greedy=with_greedy)
+        with_greedy = self.baseline == "greedy"
+        rollout = self.score_rollout(batch, self.roll_out(batch, with_greedy=with_greedy))
+        weights = self.estimate(rollout, prompts=len(batch))  # KL-penalised rewards, less the baseline
+        self.update(rollout, weights)  # one policy-gradient step
+        self.record_rollout(batch, rollout, with_greedy=with_greedy)
+        sampled_kl = rollout.kl.view(len(batch), -1)[:, : self.num_samples]
+        self.kl_controller.update(float(sampled_kl.mean()), sampled_kl.numel())
 
-    def estimate(self, scored: Scored, prompts: int) -> Tensor:
+    def estimate(self, scored: Rollout, prompts: int) -> Tensor:
         """Each row's advantage over the number of rows learned from, [N]. Other rows get zero.
 
         The KL penalty comes off the reward before the baseline does, which makes the loss's gradient that of
         reward − β KL. Added to the loss, it would not be.
         """
         k = self.num_samples
-        plain, kl = scored.rewards.view(prompts, -1), scored.kl.view(prompts, -1)
+        plain, kl = scored.total_reward.view(prompts, -1), scored.kl.view(prompts, -1)
         # Where only rounding tells a prompt's responses apart, Adam would scale it up to a full step.
         is_tied = ((plain == plain[:, :1]) & (kl.abs() < _KL_ROUNDING)).all(1, keepdim=True)
         rewards = plain - self.kl_coef * kl.masked_fill(is_tied, 0)
@@ -89,7 +96,7 @@ class SCSTPolicy(Policy):
         rows = weights.nonzero()[:, 0].tolist()
         self.record({"loss": 0.0, "updates": int(bool(rows))})
         if rows:
-            tokens = int(rollout.mask[rows].sum())
+            tokens = max(int(rollout.loss_mask[rows].sum()), 1)
             with self.phase("update"):
                 loss_terms = partial(self.loss_terms, rollout, weights, tokens)
                 self.record(self.optimize(rows, loss_terms, rollout.total_lengths()))
@@ -97,11 +104,11 @@ class SCSTPolicy(Policy):
     def loss_terms(
         self, rollout: Rollout, weights: Tensor, tokens: int, rows: list[int]
     ) -> dict[str, Tensor]:
-        """These rows' share of −mean(advantage × Σ_t log π)."""
+        """These rows' share of the REINFORCE loss, −mean(advantage × Σ_t log π)."""
         part = rollout.select(rows)
         output = self.actor(part, self.controls.temperature)
-        device = output.logprobs.device
+        mask = part.loss_mask.to(output.logprobs.device)
         return {
-            "loss": -(weights[rows].to(device) * output.logprobs.sum(1)).sum(),
-            "entropy": masked_sum(output.entropy, part.mask.to(device)) / tokens,
+            "loss": -masked_sum(weights[rows, None].to(mask.device) * output.logprobs, mask),
+            "entropy": masked_sum(output.entropy, mask) / tokens,
         }

@@ -1,4 +1,4 @@
-"""The warm start: cross-entropy on given responses, through the same actors as the policies."""
+"""Supervised fine-tuning (SFT): cross-entropy on given responses, through the same actors as the policies."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,52 +7,56 @@ from typing import Any
 from torch import Tensor
 
 from lit_rlhf.common import require
-from lit_rlhf.modules.acting import ActorModule
+from lit_rlhf.functional.masked import masked_sum
+from lit_rlhf.models.loading.loaded import Model
+from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.records import Batch, Evaluation, Example, Sample
 from lit_rlhf.records.rollout import Rollout
+from lit_rlhf.rollouts.summary import length_metrics
 
 _SHOWN_RESPONSES = 8
 
 
-class SupervisedPolicy(ActorModule):
+class SupervisedPolicy(TuningModule):
     needs_responses = True
 
-    def __init__(self, *args: Any, lr: float = 5e-5, **kwargs: Any) -> None:
+    def __init__(self, pretrained: Model, *, lr: float = 5e-5, **kwargs: Any) -> None:
         """Train a policy to write the data's responses. A word selector learns to keep the words that they keep.
 
         Args:
+            pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             lr: The learning rate.
         """
-        super().__init__(*args, lr=lr, **kwargs)
+        super().__init__(pretrained, lr=lr, **kwargs)
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
-        with self.iteration():
-            rollout = self.replay(batch.records)
-            with self.phase("update"):
-                loss_terms = partial(self.loss_terms, rollout, int(rollout.mask.sum()))
-                self.record(self.optimize(range(len(rollout)), loss_terms, rollout.total_lengths()))
-            self.record(self._shape_metrics(rollout) | {"truncated_responses": int((~rollout.stopped).sum())})
+        rollout = self.collector.teacher_force(batch.records)
+        with self.phase("update"):
+            loss_terms = partial(self.loss_terms, rollout, int(rollout.loss_mask.sum()))
+            self.record(self.optimize(range(len(rollout)), loss_terms, rollout.total_lengths()))
+        self.record(length_metrics(rollout) | {"truncated_responses": int((~rollout.stopped).sum())})
 
     def loss_terms(self, rollout: Rollout, tokens: int, rows: list[int]) -> dict[str, Tensor]:
-        """These rows' share of the mean of −log π over the batch's response tokens."""
-        return {"loss": -self.actor(rollout.select(rows)).logprobs.sum() / tokens}
+        """These rows' share of the mean of −log π over the batch's trained tokens."""
+        logprobs = self.actor(part := rollout.select(rows)).logprobs
+        return {"loss": -masked_sum(logprobs, part.loss_mask.to(logprobs.device)) / tokens}
 
     def _prepare(self) -> None:
         unwanted = sum(example.columns.get("label") is False for example in self.data.splits["train"])
         require(
             not unwanted,
-            f"{unwanted:,} training rows have `label: false`, and a warm start would imitate their responses too. "
+            f"{unwanted:,} training rows have `label: false`, and SFT would imitate their responses too. "
             "Drop those rows, or the column if it means something else, in the file or with --data.convert.",
         )
         super()._prepare()
 
     def _evaluate(self, records: Sequence[Example], split: str) -> Evaluation:
         """A sample's reward is the mean log-probability of the row's own response. A test answers every row."""
-        rollout = self.rescored(self.actor, self.replay(records), 1.0)
-        loss = -rollout.logprobs.sum() / rollout.mask.sum()
-        answered = rollout.contexts if split == "test" else rollout.contexts[:_SHOWN_RESPONSES]
-        texts = self._sample(answered, [None] * len(answered), 1.0).texts
-        likelihoods = (rollout.logprobs.sum(1) / rollout.lengths).tolist()
+        rollout = self.collector.compute_logprobs(self.actor, self.collector.teacher_force(records), 1.0)
+        logprobs, tokens = (rollout.old_logprobs * rollout.loss_mask).sum(1), rollout.loss_mask.sum(1)
+        loss, likelihoods = -logprobs.sum() / tokens.sum(), (logprobs / tokens).tolist()
+        answered = rollout.prompts if split == "test" else rollout.prompts[:_SHOWN_RESPONSES]
+        texts = self.collector.sampler.sample(answered, [None] * len(answered), 1.0).texts
         samples = [
             Sample(
                 row, records[row].prompt, text, likelihoods[row], columns=records[row].columns, greedy=True
@@ -60,4 +64,4 @@ class SupervisedPolicy(ActorModule):
             for row, text in enumerate(texts)
         ]
         metrics = {"score": -float(loss), "loss": float(loss), "perplexity": float(loss.exp())}
-        return Evaluation(metrics | self._shape_metrics(rollout), samples)
+        return Evaluation(metrics | length_metrics(rollout), samples)

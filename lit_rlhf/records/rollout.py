@@ -1,22 +1,21 @@
-"""The records that actors, rewards, modules and callbacks pass to each other.
-
-Shapes use N for responses, T for action slots, H for the hidden size and R for rewards.
-A mask is True at a real action, the first end-of-sequence token included.
-"""
+"""The records that hold tensors. Shapes use N for responses, T for tokens, H for the hidden size, R for rewards."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+
+from lit_rlhf.functional.kl import sequence_kl
+from lit_rlhf.functional.padding import pad_right, stack_rows
+
+_LATER: Any = None  # filled in as the rollout is sampled and scored
 
 
-class Context(NamedTuple):
-    """A prompt as an actor reads it."""
-
+class TokenizedPrompt(NamedTuple):
     ids: tuple[int, ...]
     truncated: bool = False
     # For the word selector: each word with the white space before it, and the position of its first token.
@@ -24,81 +23,8 @@ class Context(NamedTuple):
     anchors: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Rollout:
-    """Responses, one a row. It lives on the CPU and has no vocabulary axis, so ranks can share it cheaply."""
-
-    contexts: list[Context]
-    texts: list[str]
-    actions: Tensor  # [N, T]
-    mask: Tensor  # [N, T]
-    logprobs: Tensor  # [N, T], under the policy that the rollout is credited to
-    values: Tensor  # [N, T], zero without a critic
-    stopped: Tensor  # [N], False where the length limit cut the response off
-
-    @classmethod
-    def unscored(
-        cls, contexts: Sequence[Context], texts: Sequence[str], actions: list[list[int]], stopped: list[bool]
-    ) -> "Rollout":
-        """A rollout of given actions, whose log-probabilities and values are still zero."""
-        lengths = torch.tensor([len(row) for row in actions])
-        mask = torch.arange(int(lengths.max())) < lengths[:, None]
-        padded = torch.zeros(mask.shape, dtype=torch.long)
-        padded[mask] = torch.tensor([action for row in actions for action in row], dtype=torch.long)
-        zeros = torch.zeros(mask.shape, dtype=torch.float32)
-        return cls(list(contexts), list(texts), padded, mask, zeros, zeros, torch.tensor(stopped))
-
-    @classmethod
-    def concat(cls, parts: Sequence["Rollout"]) -> "Rollout":
-        return cls(
-            contexts=[context for part in parts for context in part.contexts],
-            texts=[text for part in parts for text in part.texts],
-            actions=stack_rows([part.actions for part in parts]),
-            mask=stack_rows([part.mask for part in parts]),
-            logprobs=stack_rows([part.logprobs for part in parts]),
-            values=stack_rows([part.values for part in parts]),
-            stopped=torch.cat([part.stopped for part in parts]),
-        )
-
-    def __len__(self) -> int:
-        return len(self.texts)
-
-    @property
-    def lengths(self) -> Tensor:
-        return self.mask.sum(1)
-
-    def total_lengths(self) -> list[int]:
-        """Each row's tokens, its prompt's included."""
-        rows = zip(self.contexts, self.lengths.tolist(), strict=True)
-        return [len(context.ids) + (0 if context.words else length) for context, length in rows]
-
-    def action_lists(self) -> list[list[int]]:
-        return [
-            row[:length] for row, length in zip(self.actions.tolist(), self.lengths.tolist(), strict=True)
-        ]
-
-    def select(self, rows: list[int]) -> "Rollout":
-        """These rows, with T cut to the longest of them."""
-        width = int(self.mask[rows].sum(1).max())
-        return Rollout(
-            contexts=[self.contexts[row] for row in rows],
-            texts=[self.texts[row] for row in rows],
-            actions=self.actions[rows, :width],
-            mask=self.mask[rows, :width],
-            logprobs=self.logprobs[rows, :width],
-            values=self.values[rows, :width],
-            stopped=self.stopped[rows],
-        )
-
-
-def stack_rows(parts: Sequence[Tensor]) -> Tensor:
-    """Join [n, t] tensors of different widths into one [N, T], padded with zeros on the right."""
-    width = max(part.shape[1] for part in parts)
-    return torch.cat([pad(part, (0, width - part.shape[1])) for part in parts])
-
-
 class ActorOutput(NamedTuple):
-    """An actor's pass over a rollout. Position t scores action t, and masked positions are zero."""
+    """An actor's pass over a rollout. Position t scores action t, and padding is zero."""
 
     logprobs: Tensor  # [N, T]
     entropy: Tensor  # [N, T], over all possible actions
@@ -108,7 +34,7 @@ class ActorOutput(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """What the rewards made of N responses."""
+    """What each reward gave N responses."""
 
     names: list[str]
     values: Tensor  # [N, R], NaN where a reward does not apply
@@ -123,6 +49,11 @@ class Scores:
         extras = [extra for part in parts for extra in part.extras]
         return cls(parts[0].names, torch.cat([part.values for part in parts]), metrics, extras)
 
+    def select(self, rows: list[int]) -> "Scores":
+        return replace(
+            self, values=self.values[rows], extras=self.extras and [self.extras[row] for row in rows]
+        )
+
     def means(self) -> dict[str, float]:
         """`reward/<name>` over the rows that each reward applies to, and whatever the rewards logged."""
         columns = zip(self.names, self.values.nanmean(0).tolist(), strict=True)
@@ -132,3 +63,129 @@ class Scores:
     def row(self, index: int) -> dict[str, float | None]:
         scores = zip(self.names, self.values[index].tolist(), strict=True)
         return {name: None if math.isnan(score) else score for name, score in scores}
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """Responses, one a row. It lives on the CPU and has no vocabulary axis, so ranks can share it cheaply."""
+
+    prompts: list[TokenizedPrompt]
+    texts: list[str]
+    actions: Tensor  # [N, T]
+    attention_mask: Tensor  # [N, T], True at each token of the response, its first end token included
+    old_logprobs: Tensor  # [N, T], under the policy before the update
+    values: Tensor  # [N, T], zero without a critic
+    stopped: Tensor  # [N], False where the length limit cut the response off
+    loss_mask: Tensor = _LATER  # [N, T], True at the tokens that are trained. Default: all of them
+    sampler_logprobs: Tensor = _LATER  # [N, T], as the sampler reported them
+    reference_logprobs: Tensor = _LATER  # [N, T]
+    score: Tensor = _LATER  # [N], the mix of the rewards
+    reward_scores: Scores = _LATER
+    token_rewards: Tensor = _LATER  # [N, T], earned at single tokens, beside the score
+
+    def __post_init__(self) -> None:
+        if self.loss_mask is None:
+            object.__setattr__(self, "loss_mask", self.attention_mask)
+
+    @classmethod
+    def unscored(
+        cls,
+        contexts: Sequence[TokenizedPrompt],
+        texts: Sequence[str],
+        actions: list[list[int]],
+        stopped: list[bool],
+    ) -> "Rollout":
+        """A rollout of given actions, whose log-probabilities and values are still zero."""
+        mask = pad_right([[1] * len(row) for row in actions]).bool()
+        zeros = torch.zeros(mask.shape, dtype=torch.float32)
+        return cls(list(contexts), list(texts), pad_right(actions), mask, zeros, zeros, torch.tensor(stopped))
+
+    @classmethod
+    def concat(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        def joined(values: list[Any]) -> Any:
+            if isinstance(values[0], Tensor):
+                return stack_rows(values) if values[0].dim() == 2 else torch.cat(values)
+            return (
+                Scores.concat(values)
+                if isinstance(values[0], Scores)
+                else [row for each in values for row in each]
+            )
+
+        return cls(**{name: joined([getattr(part, name) for part in parts]) for name in parts[0]._filled()})
+
+    def select(self, rows: list[int]) -> "Rollout":
+        """These rows, with T cut to the longest of them."""
+        width = int(self.lengths[rows].max())
+
+        def selected(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                return value[rows, :width] if value.dim() == 2 else value[rows]
+            return value.select(rows) if isinstance(value, Scores) else [value[row] for row in rows]
+
+        return Rollout(**{name: selected(value) for name, value in self._filled().items()})
+
+    def to(self, device: torch.device) -> "Rollout":
+        """With the [N, T] tensors on `device`. Scores are fp64, which not every device has."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in tensors.items() if value.dim() == 2
+        }
+        return replace(self, **moved)
+
+    def _filled(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    @property
+    def lengths(self) -> Tensor:
+        return self.attention_mask.sum(1)
+
+    @property
+    def kl(self) -> Tensor:
+        """Each response's estimate of KL(π ‖ π_ref) in nats, [N]."""
+        return sequence_kl(self.old_logprobs, self.reference_logprobs, self.loss_mask)
+
+    @property
+    def total_reward(self) -> Tensor:
+        """The score plus the token rewards, [N]."""
+        if self.token_rewards is None:
+            return self.score
+        return self.score + torch.where(self.loss_mask, self.token_rewards, 0).sum(1)
+
+    def total_lengths(self) -> list[int]:
+        """Each row's tokens, its prompt's included."""
+        rows = zip(self.prompts, self.lengths.tolist(), strict=True)
+        return [len(prompt.ids) + (0 if prompt.words else length) for prompt, length in rows]
+
+    def action_lists(self) -> list[list[int]]:
+        return [
+            row[:length] for row, length in zip(self.actions.tolist(), self.lengths.tolist(), strict=True)
+        ]
+
+
+# The fields' names in release 0.1, which programs still read and pass to `replace`.
+_FORMER_NAMES = {
+    "contexts": ["prompts"],
+    "mask": ["loss_mask", "attention_mask"],
+    "logprobs": ["old_logprobs"],
+    "rewards": ["score"],
+    "scores": ["reward_scores"],
+}
+_SCORED_FIELDS = ("reference_logprobs", "score", "reward_scores", "token_rewards")
+
+
+def _with_former_names(self: Rollout, *args: Any, _init: Any = Rollout.__init__, **given: Any) -> None:
+    if "rollout" in given:  # scores were then a record of their own, around the rollout
+        given |= {
+            name: value for name, value in vars(given.pop("rollout")).items() if name not in _SCORED_FIELDS
+        }
+    for old in given.keys() & _FORMER_NAMES.keys():
+        given |= dict.fromkeys(_FORMER_NAMES[old], given.pop(old))
+    _init(self, *args, **given)
+
+
+for _old, (_new, *_) in _FORMER_NAMES.items():
+    setattr(Rollout, _old, property(attrgetter(_new)))
+Rollout.rollout, Rollout.__init__ = property(lambda self: self), _with_former_names  # type: ignore[attr-defined, method-assign]

@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from lit_rlhf.common import require
+from lit_rlhf.common import check_options, require
 from lit_rlhf.records import Prompt
-from lit_rlhf.rewards.options import require_options
 from lit_rlhf.rewards.pool import ModelPool
 
 BUILT_INS: dict[str, type["BuiltIn"]] = {}
@@ -34,7 +33,7 @@ class BuiltIn(ABC):
             cls.key = cls.__name__
 
     def __post_init__(self) -> None:
-        require_options(self.key, self)
+        check_options(type(self), vars(self), f"The reward {self.key}: ", types=True)
 
     @abstractmethod
     def score(

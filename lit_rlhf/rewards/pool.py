@@ -1,18 +1,18 @@
 """The frozen models behind the rewards."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
 
-from lit_rlhf.models.loading.pretrained import Pretrained, open_pretrained
+from lit_rlhf.models.loading.pretrained import Pretrained, open_model
 from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.loading.sources import Sources
-from lit_rlhf.rewards.options import Dtype
 
+Dtype = Literal["float32", "bfloat16", "float16"]
 M = TypeVar("M", bound=nn.Module)
 
 
@@ -37,7 +37,7 @@ class ModelPool:
         # Two folders can hold the same weights beside other labels or another tokenizer.
         key = (source.fingerprint, "" if source.on_hub else source.location, kind, dtype, quantize or "")
         if key not in self.models:
-            pretrained = replace(open_pretrained(source), quantize=quantize, device=self.device)
+            pretrained = open_model(self.sources, name, quantize=quantize, device=self.device)
             model = load(pretrained, getattr(torch, dtype))
             self.models[key] = model.requires_grad_(False).eval()
         return self.models[key].to(self.device)  # type: ignore[return-value]

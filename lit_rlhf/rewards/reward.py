@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from jsonargparse import Namespace
 
-from lit_rlhf.common import UserError, first_line, import_object, require, require_choice
+from lit_rlhf.common import UserError, check_value, first_line, import_object, require
 from lit_rlhf.rewards.built_ins.learned import LearnedReward
 from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
 
@@ -62,16 +62,11 @@ class Reward:
             f"The weight of the reward {self.name} must be a number of at least 0, but is {self.weight!r}. "
             "For a penalty, set its direction to lower.",
         )
-        require_choice(f"The direction of the reward {self.name}", self.direction, Direction)
-        if self.transform is not None:
-            require_choice(f"The transform of the reward {self.name}", self.transform, Transform)
+        check_value(f"The direction of the reward {self.name}", self.direction, Direction)
+        check_value(f"The transform of the reward {self.name}", self.transform, Transform | None)
 
 
 _OWN_OPTIONS = [field.name for field in fields(Reward)][1:]
-
-
-def as_list(rewards: Any) -> list[Any]:
-    return [] if rewards is None else list(rewards) if isinstance(rewards, list | tuple) else [rewards]
 
 
 def to_spec(reward: Any) -> Any:

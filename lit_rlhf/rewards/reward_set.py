@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 
-from lit_rlhf.common import require
+from lit_rlhf.common import as_list, require
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.records import Example, cell
 from lit_rlhf.records.rollout import Scores
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.calling import TrainerState, accepted, blaming, checked, is_async, require_columns
 from lit_rlhf.rewards.pool import ModelPool
-from lit_rlhf.rewards.reward import as_list, from_spec
+from lit_rlhf.rewards.reward import from_spec
 
 
 @cache

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from statistics import NormalDist, fmean, stdev
+from statistics import fmean, stdev
 from typing import NamedTuple, get_args
 
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.overlap import RougeVariant, rouge, token_f1
 from lit_rlhf.rewards.references import source_text, texts_in
 from lit_rlhf.rewards.words import tokens
-
-# Student's t at 0.975, for the degrees of freedom at which the series below is off by more than 0.001.
-_FEW_FREEDOMS = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}
 
 
 class Estimate(NamedTuple):
@@ -49,21 +46,10 @@ def summarize(rows: Iterable[Mapping[str, float | None]]) -> dict[str, Estimate]
 
 
 def _estimate(values: list[float]) -> Estimate:
+    from scipy.special import stdtrit  # the quantiles of Student's t
+
     mean, count = fmean(values), len(values)
     if count == 1:
         return Estimate(mean, None, None, 1)
-    margin = _t_quantile(count - 1) * stdev(values) / math.sqrt(count)
+    margin = float(stdtrit(count - 1, 0.975)) * stdev(values) / math.sqrt(count)
     return Estimate(mean, mean - margin, mean + margin, count)
-
-
-def _t_quantile(freedom: int) -> float:
-    """Student's t at 0.975, by its Cornish-Fisher series around the normal's."""
-    z = NormalDist().inv_cdf(0.975)
-    series = (
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return _FEW_FREEDOMS.get(freedom) or sum(term / freedom**power for power, term in enumerate(series))

@@ -3,13 +3,12 @@
 import json
 import logging
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from lit_rlhf.common import UserError, explaining_failure, link, printable, write_text
+from lit_rlhf.common import UserError, explaining_failure, link, locking, printable, write_text
 from lit_rlhf.run import runs
 from lit_rlhf.run.checkpoint import read_checkpoint, write_checkpoint
 from lit_rlhf.run.journal import Journal
@@ -31,23 +30,23 @@ class RunStore:
         self._is_new = is_new or not folder.exists()
         self.metrics, self.samples = Journal(folder / runs.METRICS), Journal(folder / runs.SAMPLES)
         self._log_file: logging.Handler | None = None
-        self._lock = FileLock(folder / _LOCK, blocking=False, thread_local=False)
-        with explaining_failure(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout:
-                raise UserError(
-                    f"Another process is running in {folder}. Wait for it, stop it, or choose another --run_dir."
-                ) from None
+        self._held = ExitStack()
+        refusal = (
+            f"Another process is running in {folder}. Wait for it, stop it, or choose another --run_dir."
+        )
+        self._held.enter_context(locking(folder / _LOCK, refusal))
+        # Without a target it keeps all: what is logged as the models load comes before log.txt is opened.
+        self._handler = MemoryHandler(0)
+        log.setLevel(logging.INFO)
+        log.addHandler(self._handler)
 
     def close(self) -> None:
         """A run that failed before it began leaves no folder behind."""
         if self._log_file is not None:
-            log.removeHandler(self._log_file)
             with suppress(OSError):
                 self._log_file.close()
-        self._lock.release()
+        log.removeHandler(self._handler)
+        self._held.close()
         if {path.name for path in self.folder.iterdir()} <= {_LOCK}:
             with suppress(OSError):
                 (self.folder / _LOCK).unlink(missing_ok=True)
@@ -95,7 +94,8 @@ class RunStore:
     def _open(self) -> None:
         write_text(self.folder / runs.MANIFEST, json.dumps({"format_version": runs.FORMAT_VERSION}) + "\n")
         self._log_file = _LogFile(self.folder / runs.LOG, encoding="utf-8", errors="backslashreplace")
-        log.addHandler(self._log_file)
+        self._handler.setTarget(self._log_file)
+        self._handler.flush()
 
     def save(self, checkpoint: dict[str, Any], also: list[str]) -> None:
         """last.ckpt lands first, so that no other checkpoint is ever ahead of it. The others are hard links."""

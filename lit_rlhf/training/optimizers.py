@@ -2,17 +2,16 @@
 
 import inspect
 import math
-from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 from torch.optim import Optimizer
 
 from lit_rlhf.common import UserError, first_line, import_object, require
-from lit_rlhf.models.sharding import local, placed_like
-from lit_rlhf.training.ranks import Ranks
+from lit_rlhf.models.sharding import placed_like
 
 Schedule = Literal["constant", "linear", "cosine"]
 OPTIMIZERS = {
@@ -52,25 +51,25 @@ def build_optimizer(
         )
     except (TypeError, ValueError) as error:
         raise UserError(f"optimizer_args do not suit the optimizer {name}: {first_line(error)}") from error
-    optimizer.register_load_state_dict_pre_hook(_only_moments)
+    optimizer.register_load_state_dict_pre_hook(_only_state)
     return optimizer
 
 
-def _only_moments(optimizer: Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
-    """Load the moments, sharded as the parameters now are, and keep the settings that this run was given."""
+def _only_state(optimizer: Optimizer, stored: dict[str, Any]) -> dict[str, Any]:
+    """Load the optimizer state, sharded as the parameters now are, and keep the settings that this run was given."""
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     state = {
         index: {
             name: value if isinstance(value, int | float | None) else placed_like(value, parameters[index])
-            for name, value in moments.items()
+            for name, value in each.items()
         }
-        for index, moments in stored["state"].items()
+        for index, each in stored["state"].items()
     }
     return {"state": state, "param_groups": optimizer.state_dict()["param_groups"]}
 
 
-def rate_factor(schedule: Schedule, step: int, warmup_steps: int, total_steps: int | None) -> float:
-    """The share of the full rate for the iteration after `step` finished ones. It reaches 0 as the run ends."""
+def lr_factor(schedule: Schedule, step: int, warmup_steps: float, total_steps: int | None) -> float:
+    """The share of the full learning rate for the iteration after `step` finished ones."""
     if step < warmup_steps:
         return (step + 1) / (warmup_steps + 1)
     if schedule == "constant" or total_steps is None:
@@ -79,14 +78,10 @@ def rate_factor(schedule: Schedule, step: int, warmup_steps: int, total_steps: i
     return 1 - progress if schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
 
 
-def clip_by_norm(parameters: Iterable[Tensor], limit: float | None, ranks: Ranks) -> float:
-    """Scale the gradients so that their joint norm is at most `limit`, and return the norm before."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    shards: Sequence[Tensor] = [local(gradient) for gradient in gradients]
-    squares = torch.nn.utils.get_total_norm(shards).float().square()
-    if any(isinstance(gradient, DTensor) for gradient in gradients):
-        squares = ranks.sum(squares)
-    norm = math.sqrt(float(squares))
-    if limit and limit < norm < math.inf:
-        torch._foreach_mul_(list(shards), limit / norm)
-    return norm
+def clip_grad_norm(parameters: list[Tensor], limit: float | None) -> float:
+    """Scale the gradients, sharded or not, to a joint norm of at most `limit`, and return the norm before."""
+    norm = get_total_norm([each.grad for each in parameters if each.grad is not None])
+    norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
+    if limit and limit < norm < math.inf:  # most steps are spared a pass over the gradients
+        clip_grads_with_norm_(parameters, limit, norm)
+    return float(norm)

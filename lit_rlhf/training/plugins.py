@@ -1,12 +1,23 @@
-"""The strategy behind `--trainer.strategy fsdp`."""
+"""What we plug into a Trainer: the strategy behind `--trainer.strategy fsdp`, a precision, and checkpoint files."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch.plugins import TorchCheckpointIO
-from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
+from lightning.pytorch.plugins import HalfPrecision, TorchCheckpointIO
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from torch import nn
 
+from lit_rlhf.common import require
+from lit_rlhf.models.loading.quantization import quantized_layers
+from lit_rlhf.models.sharding import is_sharded, shard
 from lit_rlhf.run.checkpoint import read_checkpoint, write_checkpoint
+from lit_rlhf.training.loop import configure_ddp
+
+UNSHARDABLE = (
+    "A quantised model cannot work with strategy fsdp, which cannot split bitsandbytes' packed weights. "
+    "Use ddp, or set quantize to none."
+)
 
 
 class FSDP2Strategy(ModelParallelStrategy):
@@ -22,6 +33,11 @@ class FSDP2Strategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
+
+    def shard(self, network: nn.Module) -> None:
+        require(not quantized_layers(network), UNSHARDABLE)  # it may have come so, unasked
+        if not is_sharded(network):
+            shard(network, self.device_mesh["data_parallel"])
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -58,3 +74,28 @@ class SafeCheckpointIO(TorchCheckpointIO):
         return (
             super().load_checkpoint(path, weights_only=True) if "://" in str(path) else read_checkpoint(path)
         )
+
+
+class HalfWeights(HalfPrecision):
+    """bf16-true for the weights alone. Advantages and rotary frequencies must not be rounded to 16 bits."""
+
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        buffers = [
+            (owner, *each) for owner in module.modules() for each in owner.named_buffers(recurse=False)
+        ]
+        super().convert_module(module)
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
+        return module
+
+    def forward_context(self) -> Any:
+        return nullcontext()
+
+
+def install_plugins(strategy: Strategy) -> None:
+    if type(strategy.checkpoint_io) is TorchCheckpointIO:
+        strategy.checkpoint_io = SafeCheckpointIO()
+    if type(strategy.precision_plugin) is HalfPrecision:
+        strategy.precision_plugin = HalfWeights("bf16-true")
+    if isinstance(strategy, DDPStrategy):
+        configure_ddp(strategy)

@@ -30,11 +30,11 @@ def test_a_file_runs_once():
     [
         ("reward", "not an import path"),
         ("own_rewards.py", "not an import path"),
-        ("own_absent.inner.f", "there is no module 'own_absent'"),
-        ("own_absent.py:f", "no such file"),
-        ("own_rewards:Scale.bottom", "own_rewards has no 'Scale.bottom'"),
-        ("own_needy.f", "own_needy needs 'own_absent'"),
-        ("own_broken.py:f", "raised ZeroDivisionError"),
+        ("own_absent.inner.f", "No module named 'own_absent'"),
+        ("own_absent.py:f", "No such file"),
+        ("own_rewards:Scale.bottom", "has no attribute 'bottom'"),
+        ("own_needy.f", "own_needy.f .*No module named 'own_absent'"),
+        ("own_broken.py:f", "own_broken.py:f .ZeroDivisionError"),
     ],
 )
 def test_the_cause_is_named(path, message):

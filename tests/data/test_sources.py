@@ -162,7 +162,7 @@ def test_neither_position_nor_length_gives_the_shipped_labels_away():
     [
         ({"file_options": {"delimeter": ";"}}, "no key 'delimeter'.*Did you mean 'delimiter'"),
         ({"file_options": {"header": "maybe"}}, "header must be true or false"),
-        ({"file_options": {"format": "xlsx"}}, "format must be one of"),
+        ({"file_options": {"format": "xlsx"}}, "format must be jsonl, json"),
         ({"file_options": {"encoding": "base64"}}, "not a text encoding"),
         ({"file_options": {"delimiter": ";;"}}, "one character"),
         ({"file_options": {"decimal": "x"}}, "decimal must be"),

@@ -9,7 +9,7 @@ from lit_rlhf import UserError
 from lit_rlhf.models import decoding
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.stopping import completes_stop_string
-from lit_rlhf.records.rollout import Context
+from lit_rlhf.records.rollout import TokenizedPrompt
 from tests import tiny
 
 CHAT = "{% for m in messages %}{{ m.content }} {{ '<unk> ' if m.role == 'assistant' else '. ' }}{% endfor %}"
@@ -30,7 +30,9 @@ def test_the_first_end_token_is_an_action_even_when_it_is_the_pad_token(actor_at
     assert rollout.stopped.tolist() == [True, False]
     assert rollout.texts[0] == " bad the"
 
-    inside = actor.replay([Context((5, 2, 6)), Context((5,))], [" film", " film was so"])
+    inside = actor.teacher_force(
+        [TokenizedPrompt((5, 2, 6)), TokenizedPrompt((5,))], [" film", " film was so"]
+    )
     logits = actor.model(torch.tensor([[5, 2, 6]]), attention_mask=torch.ones(1, 3)).logits
     assert_close(actor(inside).logprobs[0, 0], logits[0, -1].log_softmax(-1)[7])
 
@@ -84,7 +86,7 @@ def test_a_long_prompt_loses_content_never_its_template(side, kept, model, actor
     actor = actor_at(
         model("llama"), prompt_template="the plot {prompt} is so", max_prompt_tokens=7, truncate=side
     )
-    assert actor.encode("film was a very bad") == Context((1, 6, 11, *kept, 13, 14), truncated=True)
+    assert actor.encode("film was a very bad") == TokenizedPrompt((1, 6, 11, *kept, 13, 14), truncated=True)
     assert not actor.encode("film was").truncated
 
 
@@ -114,14 +116,14 @@ def test_a_long_conversation_loses_its_oldest_exchange(actor_at):
 
 def test_a_tokenizer_without_bos_takes_an_empty_prompt(actor_at):
     actor = actor_at(tiny.save_model("m", "gpt2", tokenizer=tiny.make_tokenizer(bos_token=None)))
-    assert actor.greedy([actor.encode("")]).contexts[0].ids == (tiny.EOS,)
+    assert actor.greedy([actor.encode("")]).prompts[0].ids == (tiny.EOS,)
 
 
 def test_the_selector_keeps_the_sources_own_characters(model, actor_at):
     actor = actor_at(model("bert"))
     context = actor.encode("  The  film,\twas (very) GOOD.")
     assert context.words == ("The", "  film,", "\twas", " (very)", " GOOD.")
-    assert actor.replay([context] * 2, ["film, GOOD.", "the film was good"]).action_lists() == [
+    assert actor.teacher_force([context] * 2, ["film, GOOD.", "the film was good"]).action_lists() == [
         [0, 1, 0, 0, 1],
         [1, 1, 1, 0, 1],
     ]

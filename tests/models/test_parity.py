@@ -96,7 +96,7 @@ def test_the_decoder_start_token_is_no_action_and_is_not_masked(model, actor_at)
     prompt = "the film was very very bad and the plot ."
     context = actor.encode(prompt)
     assert list(context.ids) == actor.tokenizer(prompt)["input_ids"]
-    rollout = actor.replay([context], ["film was"])
+    rollout = actor.teacher_force([context], ["film was"])
     assert rollout.action_lists() == [[7, 8, tiny.EOS]]
     loss = plain(input_ids=torch.tensor([context.ids]), labels=torch.tensor([[7, 8, tiny.EOS]])).loss
     assert_close(actor(rollout).logprobs.sum(), -3 * loss, atol=1e-5, rtol=0)

@@ -53,8 +53,8 @@ def opened(name):
 
 def assert_scores_as(reference, module, plain):
     """`reference` gives a response the log-probabilities that the `plain` causal model does."""
-    rollout = module.actor.replay([module.actor.encode("the film")], [" was very good"])
-    ids, count = torch.tensor([[*rollout.contexts[0].ids, *rollout.actions[0]]]), rollout.actions.shape[1]
+    rollout = module.actor.teacher_force([module.actor.encode("the film")], [" was very good"])
+    ids, count = torch.tensor([[*rollout.prompts[0].ids, *rollout.actions[0]]]), rollout.actions.shape[1]
     expected = plain.eval()(ids).logits[0, -count - 1 : -1].log_softmax(1)[range(count), rollout.actions[0]]
     assert_close(reference(rollout).logprobs[0], expected, atol=1e-5, rtol=0)
 
@@ -200,14 +200,14 @@ def test_a_separate_critic_starts_as_a_lora_reward_model_trains_and_exports(mode
     )
     module = policy(model("llama"), critic=judge, rewards=judge)
     module.build()
-    rollout = module.actor.replay([module.actor.encode("the film")], [" was good"])
+    rollout = module.actor.teacher_force([module.actor.encode("the film")], [" was good"])
     (reward,) = LearnedReward(judge)(["the film"], [" was good"])
     assert module.critic(rollout, None).values[0, -1].item() == pytest.approx(reward, abs=1e-5)
     train(module)
     value = module.critic(rollout, None).values[0, -1].item()
     run_cli("export", "run", "--critic", "--output", "critic")
     exported = transformers.AutoModelForTokenClassification.from_pretrained("critic")
-    ids = torch.tensor([[*rollout.contexts[0].ids, *rollout.actions[0, :-1]]])
+    ids = torch.tensor([[*rollout.prompts[0].ids, *rollout.actions[0, :-1]]])
     assert exported(ids).logits[0, -1].item() == pytest.approx(value, abs=1e-5) != reward
 
 
@@ -240,10 +240,10 @@ def test_a_resume_cannot_change_the_adapter(model):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"lora": {"r": 0}}, "r must be a whole number above 0"),
-        ({"lora": {"rank": 2}}, "no option rank"),
+        ({"lora": {"r": 0}}, "r must be at least 1"),
+        ({"lora": {"rank": 2}}, "no key 'rank'"),
         ({"lora": {"dropout": 0.1}}, "no dropout"),
-        ({"lora": "yes"}, "true, false or a mapping"),
+        ({"lora": "yes"}, "lora must be a mapping"),
         ({"lora": {"target_modules": ["q_proj"]}}, "q_proj does not. Choose among: attn.c_attn, "),
         ({"lora": {"target_modules": "lm_head"}}, "lm_head does not"),
     ],

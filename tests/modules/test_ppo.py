@@ -54,9 +54,9 @@ def test_the_gradient_is_that_of_ppo_written_out_plainly(leave_one_out, model):
     scores = module.scored.rewards.tolist()
     if leave_one_out:
         groups = [scores[start : start + 3] for start in range(0, 18, 3)]
-        assert all(len({each.ids for each in rollout.contexts[n : n + 3]}) == 1 for n in range(0, 18, 3))
+        assert all(len({each.ids for each in rollout.prompts[n : n + 3]}) == 1 for n in range(0, 18, 3))
         scores = [score - (sum(group) - score) / 2 for group in groups for score in group]
-    for context, actions, score in zip(rollout.contexts, rollout.action_lists(), scores, strict=True):
+    for context, actions, score in zip(rollout.prompts, rollout.action_lists(), scores, strict=True):
         ids, span = torch.tensor([[*context.ids, *actions]]), slice(len(context.ids) - 1, -1)
         output = policy(ids, output_hidden_states=True)
         ours, theirs = (
@@ -224,7 +224,7 @@ def test_the_exported_critic_gives_our_values(kind, critic, model):
     run_cli("export", "run/last.ckpt", "--output", "critic", "--critic")
     actor = getattr(module, "critic", module.actor)
     context = actor.encode("the film")
-    values = actor(actor.replay([context], [" was bad"])).values[0]
+    values = actor(actor.teacher_force([context], [" was bad"])).values[0]
     exported = transformers.AutoModelForTokenClassification.from_pretrained("critic")
     assert values.abs().min() > 0
     assert_close(exported(torch.tensor([[*context.ids, 8, 5]])).logits[0, -3:, 0], values)
@@ -241,7 +241,7 @@ def test_offline_scores_once_and_favours_the_better_responses(kind, critic, mode
 
     def gap():
         actor = module.actor
-        rollout = actor.replay(
+        rollout = actor.teacher_force(
             [actor.encode(row["prompt"]) for row in rows], [row["response"] for row in rows]
         )
         likelihood = actor(rollout).logprobs.sum(1) / rollout.lengths

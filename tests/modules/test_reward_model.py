@@ -7,8 +7,8 @@ from torch import tensor
 
 from lit_rlhf import LabelDataModule, PPOPolicy, PromptDataModule, RewardModel, SCSTPolicy, UserError
 from lit_rlhf.models.scorer import Encoded
-from lit_rlhf.modules.judging import EncodedLabel, label_metrics, label_scale
 from lit_rlhf.records import Label
+from lit_rlhf.rewards.labels import EncodedLabel, label_metrics, label_scale
 from tests import tiny
 from tests.harness import fit, kept_in
 
@@ -200,5 +200,7 @@ def test_a_critic_starts_from_a_decoder_reward_model(model):
     fit(judge, LabelDataModule(tiny.labels(20), val_size=0), kept_in("judge"), max_steps=2)
     policy = PPOPolicy(model(), critic="judge")
     policy.build()
-    values = policy.critic(policy.actor.replay([policy.actor.encode("the film")], [" was good"]), None).values
+    values = policy.critic(
+        policy.actor.teacher_force([policy.actor.encode("the film")], [" was good"]), None
+    ).values
     assert values[0, -1].item() == pytest.approx(judge.score(["the film"], [" was good"])[0], abs=1e-4)

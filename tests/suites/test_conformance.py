@@ -73,7 +73,7 @@ def test_a_row_does_not_depend_on_its_batch(actor):
     rollout = sample(actor)
     together = actor(rollout)
     for row in (0, 7, 14):
-        alone = actor.sample([rollout.contexts[row]], [row], Sampling())
+        alone = actor.sample([rollout.prompts[row]], [row], Sampling())
         length = alone.mask.shape[1]
         assert alone.action_lists() == [rollout.action_lists()[row]]
         assert_close(actor(alone).logprobs[0], together.logprobs[row, :length], atol=1e-5, rtol=0)
@@ -82,7 +82,7 @@ def test_a_row_does_not_depend_on_its_batch(actor):
 
 def test_position_t_scores_action_t(actor):
     """Over all choices of action t, its probabilities add up to 1, and nothing before it changes."""
-    rollout = actor.replay([actor.encode("the film was bad")], [" the film was"])
+    rollout = actor.teacher_force([actor.encode("the film was bad")], [" the film was"])
     choices = actor.head.out_features
     variants = rollout.select([0] * choices)
     actions = variants.actions.clone()
@@ -97,12 +97,12 @@ def test_position_t_scores_action_t(actor):
 
 def test_greedy_is_the_limit_of_cold_sampling(actor):
     cold = sample(actor, 1e-5)
-    assert actor.greedy(cold.contexts).action_lists() == cold.action_lists()
+    assert actor.greedy(cold.prompts).action_lists() == cold.action_lists()
 
 
 def test_replay_finds_the_actions_of_a_response(actor):
     contexts = [actor.encode(prompt) for prompt in ("the film was so bad", "a very good plot")]
-    rollout = actor.replay(contexts, [" the was", " good"])
+    rollout = actor.teacher_force(contexts, [" the was", " good"])
     expected = [[1, 0, 1, 0, 0], [0, 0, 1, 0]] if contexts[0].words else [[6, 8, tiny.EOS], [4, tiny.EOS]]
     assert rollout.action_lists() == expected
 

@@ -5,9 +5,7 @@ import os
 import sys
 
 from lit_rlhf.cli.quiet import quieten
-from lit_rlhf.cli.training.help import help_text
-from lit_rlhf.cli.training.options import MODULES
-from lit_rlhf.cli.training.plan import Plan, make_plan
+from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.common import UserError, require
 from lit_rlhf.run import runs
 
@@ -19,9 +17,6 @@ def main(arguments: list[str]) -> None:
     # Ranks that Lightning starts inherit this. Those that torchrun or SLURM start each set their own.
     started_by_rank_zero = os.environ.setdefault(_LAUNCHER, str(os.getpid())) == str(os.getppid())
     plan = make_plan(arguments)
-    if _shows_quick_help(plan):
-        return
-    plan.flags = [(name, None if name == "help" else value) for name, value in plan.flags]
     if plan.command == "fit" and plan.checkpoint is None and plan.folder is not None:
         runs.require_free(plan.folder)
     require(
@@ -35,6 +30,8 @@ def main(arguments: list[str]) -> None:
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    for name in ("profilers", "callbacks"):  # the user has asked for what these print
+        logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     cli = TrainingCLI(plan)
     try:
         cli.run()
@@ -43,15 +40,3 @@ def main(arguments: list[str]) -> None:
             raise
         # Rank 0 tells the user. Were its own child to fail first, Lightning would kill it before it could.
         sys.exit(0 if started_by_rank_zero else getattr(stop, "code", 2))
-
-
-def _shows_quick_help(plan: Plan) -> bool:
-    """`--help all`, a user's own module, and an installation without sources are left to the parser."""
-    if ("help", None) not in plan.flags or plan.module not in MODULES:
-        return False
-    try:
-        text = help_text(plan.command, plan.module)
-    except (OSError, LookupError):
-        return False
-    print(text)
-    return True

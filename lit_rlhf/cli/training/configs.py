@@ -1,6 +1,5 @@
-"""Finding and reading the configs and flags of `fit`, `validate` and `test`, before Lightning parses them."""
+"""Finding and reading the configs of `fit`, `validate` and `test`, before Lightning parses them."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,27 +15,30 @@ SHIPPED = next(
     (path for path in (_PACKAGE / "configs", _PACKAGE.parent / "configs") if path.is_dir()), _PACKAGE
 )
 
-Flag = tuple[str, str | None]
+# Lightning's `class_path` under each group, and our option for the same.
+CLASS_OPTIONS = {"model": "module", "data": "data_module"}
 
 
-def split_flags(arguments: list[str]) -> list[Flag]:
-    """`--a 1 --b=2 --help` as (name, value) pairs."""
-    flags: list[Flag] = []
-    for argument in arguments:
-        if re.match(r"--[A-Za-z]|-[ch]$", argument):
-            name, equals, value = argument.partition("=")
-            flags.append(({"-c": "config", "-h": "help"}.get(name, name[2:]), value if equals else None))
-        else:
-            require(
-                flags and flags[-1][1] is None,
-                f"{argument!r} follows no option. A config goes after --config.",
-            )
-            flags[-1] = (flags[-1][0], argument)
-    return flags
+def own_name(class_path: Any) -> Any:
+    """Our classes go by their names alone, from whichever file they are imported."""
+    return class_path.rpartition(".")[2] if str(class_path).startswith("lit_rlhf.") else class_path
 
 
-def join_flags(flags: list[Flag]) -> list[str]:
-    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in flags]
+def _without_class_paths(content: dict[str, Any]) -> dict[str, Any]:
+    """`model: {class_path: X, init_args: {…}}` as `module: X` and `model: {…}`."""
+    for group, option in CLASS_OPTIONS.items():
+        if isinstance(given := content.get(group), dict):
+            if "class_path" in given:
+                content[option] = own_name(given.pop("class_path"))
+            for key in ("init_args", "dict_kwargs"):
+                require(
+                    isinstance(nested := given.pop(key, None) or {}, dict),
+                    f"{group}.{key} must be a mapping.",
+                )
+                given |= nested
+            if group == "model" and "val_every" in given:
+                content["val_every"] = given.pop("val_every")
+    return content
 
 
 def shipped_names() -> str:
@@ -84,4 +86,4 @@ def read_config(name: str | None) -> Config:
         raise UserError(f"Cannot read the config {path}: {error}") from error
     require(isinstance(content, dict), f"The config {path} must hold options such as `model:` and `data:`.")
     make_importable(path.parent)
-    return Config(path, content)
+    return Config(path, _without_class_paths(content))

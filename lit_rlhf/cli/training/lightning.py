@@ -14,35 +14,38 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 import lit_rlhf
-from lit_rlhf.callbacks import Console, RunFolder
-from lit_rlhf.cli.training.configs import join_flags
-from lit_rlhf.cli.training.options import (
-    DEFAULT_SEED,
-    MODULES,
-    SET_BY_THE_PLAN,
-    TRAINER_DEFAULTS,
-    run_options,
-)
+from lit_rlhf.callbacks import Console, RunFolder, Summary
+from lit_rlhf.cli.training.configs import own_name, shipped_names
 from lit_rlhf.cli.training.parser import Parser
 from lit_rlhf.cli.training.plan import Plan
 from lit_rlhf.cli.training.recall import changes
 from lit_rlhf.cli.training.results import require_room_for_test, show_evaluation, write_test
-from lit_rlhf.common import UserError, first_line, import_object, require
+from lit_rlhf.common import UserError, as_list, first_line, import_object, require
+from lit_rlhf.data.module import SplitDataModule
 from lit_rlhf.modules.base import TuningModule
-from lit_rlhf.rewards.reward import as_list
 from lit_rlhf.run import runs
 from lit_rlhf.training.plugins import FSDP2Strategy
 
+MODULES = ("PPOPolicy", "SCSTPolicy", "SupervisedPolicy", "RewardModel")
+_DATA_MODULES = ("PromptDataModule", "LabelDataModule")
+_TRAINER_DEFAULTS = {
+    "logger": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+    "inference_mode": False,
+}
+_SET_BY_THE_PLAN = ("path", "name")  # of RunFolder's arguments. The others are options.
 
-def _module_class(name: str) -> type[TuningModule]:
+
+def _class_named(option: str, name: str, ours: tuple[str, ...], base: type) -> Any:
     require(
-        name in MODULES or "." in name,
-        f"module must be {', '.join(MODULES)} or an import path, not {name!r}.",
+        name in ours or "." in name or ":" in name,
+        f"{option} must be {', '.join(ours)} or an import path, not {name!r}.",
     )
-    found = getattr(lit_rlhf, name) if name in MODULES else import_object(name)
+    found = getattr(lit_rlhf, name) if name in ours else import_object(name)
     require(
-        isinstance(found, type) and issubclass(found, TuningModule),
-        f"module {name} is not one of ours, or a subclass.",
+        isinstance(found, type) and issubclass(found, base),
+        f"{option} {name} is not one of ours, or a subclass.",
     )
     return found
 
@@ -50,23 +53,23 @@ def _module_class(name: str) -> type[TuningModule]:
 class TrainingCLI(LightningCLI):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        module = _module_class(plan.module)
+        module = _class_named("module", plan.module, MODULES, TuningModule)
+        data_module = own_name(str(plan.data_module or module.data_module))
         # As text, so that paths in a config are relative to the working directory, as in a flag.
-        arguments = [f"--config={yaml.safe_dump(each)}" for each in plan.contents if each] + join_flags(
-            plan.flags
-        )
+        arguments = [f"--config={yaml.safe_dump(each)}" for each in plan.contents if each] + plan.flags
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "LightningCLI's args parameter")
             super().__init__(
                 module,
-                getattr(lit_rlhf, module.data_module),
+                _class_named("data_module", data_module, _DATA_MODULES, SplitDataModule),
                 save_config_callback=None,
-                trainer_defaults=TRAINER_DEFAULTS,
-                seed_everything_default=DEFAULT_SEED,
+                trainer_defaults=_TRAINER_DEFAULTS,
+                seed_everything_default=0,
                 parser_class=Parser,
                 parser_kwargs={
                     "prog": f"lit-rlhf {plan.command}",
-                    "description": f"Options of {plan.module}.",
+                    "usage": "%(prog)s --config FILE [--OPTION VALUE ...]",
+                    "description": f"Options of {plan.module}. --config takes a file, or one of: {shipped_names()}.",
                 },
                 args=arguments,
                 run=False,
@@ -75,10 +78,16 @@ class TrainingCLI(LightningCLI):
             )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for name, (kind, default, description) in run_options(self.plan.module).items():
-            parser.add_argument(f"--{name}", type=kind, default=default, help=description)
+        for name, kind, default, meaning in (
+            ("module", str, self.plan.module, f"{', '.join(MODULES)} or a subclass's import path."),
+            ("data_module", str | None, None, "The import path of a subclass of the module's data module."),
+            ("run_dir", str | None, None, "Default: the next free checkpoints/<config>/version_N."),
+            ("ckpt_path", str | None, None, "A checkpoint, or last, best or auto (resume if possible)."),
+            ("val_every", int, 50, "Iterations between validations."),
+        ):
+            parser.add_argument(f"--{name}", type=kind, default=default, help=meaning)
         parser.link_arguments("val_every", "model.val_every")
-        parser.add_class_arguments(RunFolder, skip={*SET_BY_THE_PLAN}, as_group=False, instantiate=False)
+        parser.add_class_arguments(RunFolder, skip={*_SET_BY_THE_PLAN}, as_group=False, instantiate=False)
 
     def _set_seed(self) -> None:
         seed = self.config["seed_everything"]
@@ -124,12 +133,17 @@ class TrainingCLI(LightningCLI):
             "trainer.enable_checkpointing false is refused, as a run is always kept. Raise save_every instead.",
         )
         saving = {
-            name: self.config[name] for name in signature(RunFolder).parameters if name not in SET_BY_THE_PLAN
+            name: self.config[name]
+            for name in signature(RunFolder).parameters
+            if name not in _SET_BY_THE_PLAN
         }
         self.run_folder = RunFolder(self.plan.folder, name=self.plan.name, **saving)
         given = as_list(options.callbacks)
+        shown = any(isinstance(callback, Summary) for callback in given)
         own_bar = any(isinstance(callback, ProgressBar) for callback in given)
-        console = [] if own_bar else [Console(bar=options.enable_progress_bar is not False)]
+        console = (
+            [Summary()] * (not shown) if own_bar else [Console(bar=options.enable_progress_bar is not False)]
+        )
         return super().instantiate_trainer(
             callbacks=[*given, *console, self.run_folder], enable_progress_bar=True
         )

@@ -1,48 +1,56 @@
-"""Lightning's parser, with its errors put in a user's words."""
+"""Lightning's parser, whose errors are ours, with a hint where one fits."""
 
-import difflib
-import re
-from typing import NoReturn
+from difflib import get_close_matches
+from typing import Any, NoReturn
 
 from lightning.pytorch.cli import LightningArgumentParser
 
 from lit_rlhf.common import UserError
 
-_UNKNOWN = re.compile(
-    r"[Uu]nrecognized arguments: --([\w.]+)"
-    r"|(?:[Kk]ey|[Oo]ption) '([\w.]+)' is not (?:expected|accepted)"
-    r"|Group '([\w.]+)' does not accept (?:nested key|option) '([\w.]+)'"
-)
-# A flag that was passed on to a callback or a logger, and what its own parser said.
-_PASSED_ON = re.compile(r'Parser key "([\w.+]+)":(.*)Given value: NestedArg\(key=\'([\w.]+)\'', re.DOTALL)
 # Other trainers' names that are too far from ours for a match by spelling.
-_SYNONYMS = {"learning_rate": "lr", "beta": "kl_coef", "num_generations": "num_samples"}
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "beta": "kl_coef",
+    "num_generations": "num_samples",
+    "max_completion_length": "max_new_tokens",
+    "peft_config": "lora",
+    "class_path": "module",
+    **dict.fromkeys(("dtype", "torch_dtype", "bf16", "fp16"), "precision"),
+}
 
 
 class Parser(LightningArgumentParser):
     instantiate_classes = LightningArgumentParser.instantiate  # Lightning still calls the deprecated name
 
+    def add_class_arguments(self, theclass: Any, *args: Any, **kwargs: Any) -> list[str]:
+        kwargs.setdefault("skip", set(getattr(theclass, "without_options", ())))
+        return super().add_class_arguments(theclass, *args, **kwargs)
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UserError(self._reworded(message)) from ex
+        lines, cause = message.replace("Parser key ", "").strip().splitlines(), ex
+        while cause is not None and not isinstance(cause, UserError):
+            cause = cause.__cause__  # type: ignore[assignment]
+        if cause is not None:  # a callback's or a logger's own parser has already said it
+            message = str(cause) if isinstance(cause, _Placed) else f"{lines[0]} {cause}"
+            raise _Placed(message) from ex
+        if isinstance(ex, KeyError):  # it quotes the group and the key
+            raise UserError(self._unknown(".".join(message.split("'")[1::2]))) from ex
+        if message.startswith("unrecognized arguments: --"):
+            raise UserError(self._unknown(message.partition("--")[2].split()[0].partition("=")[0]))
+        raise UserError("\n".join(lines[:6] + lines[6:][-1:])) from ex
 
-    def _reworded(self, message: str) -> str:
-        if passed_on := _PASSED_ON.search(message):
-            option, reasons, name = passed_on.groups()
-            if reason := re.search(rf'Parser key "{re.escape(name)}":\s*(.+)', reasons):
-                return f"{option}.{name}: {reason[1]}"
-            if f"There is no option {name}." in reasons:
-                return (
-                    f"There is no option {option}.{name}. A flag goes to the class named last, "
-                    f"and --{option}.help CLASS lists that class's options."
-                )
-        if unknown := _UNKNOWN.search(message):
-            name = ".".join(filter(None, unknown.groups()))
-            return f"There is no option {name}. {self._advice(name)}"
-        lines = message.strip().splitlines()
-        return "\n".join(lines[:6] + lines[6:][-1:])
+    def _unknown(self, name: str) -> str:
+        """The group counts for nothing in the match, or any two short names under `model.` would seem alike."""
+        group, _, leaf = name.rpartition(".")
+        known = sorted(
+            (action.dest for action in self._actions), key=lambda each: each.startswith(f"{group}.")
+        )
+        by_leaf = {each.rpartition(".")[2]: each for each in known}
+        if close := get_close_matches(_SYNONYMS.get(leaf, leaf), by_leaf, 1, 0.8):
+            return f"There is no option {name}. Did you mean {by_leaf[close[0]]}?"
+        advice = "Add --help to list them." if "module" in known else "A flag goes to the class named last."
+        return f"There is no option {name}. {advice}"
 
-    def _advice(self, name: str) -> str:
-        known, leaf = [action.dest for action in self._actions], name.rpartition(".")[2]
-        same_leaf = [each for each in known if each.rpartition(".")[2] in (leaf, _SYNONYMS.get(leaf))]
-        close = same_leaf or difflib.get_close_matches(name, known, 1, 0.75)
-        return f"Did you mean {close[0]}?" if close else "Add --help to list them."
+
+class _Placed(UserError):
+    """An inner parser's error that already names the option that it came under."""

@@ -1,12 +1,14 @@
 """Working out which run a command means: its module, its folder, its checkpoint and its options."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lit_rlhf.cli.training.configs import Config, Flag, read_config, shipped_names, split_flags
+from lit_rlhf.cli.arguments import command_parser
+from lit_rlhf.cli.training.configs import CLASS_OPTIONS, Config, own_name, read_config, shipped_names
 from lit_rlhf.cli.training.recall import remembered, resumed_configs
 from lit_rlhf.common import UserError, make_importable, require
 from lit_rlhf.run import runs
@@ -17,9 +19,11 @@ class Plan:
     command: str
     name: str = "run"
     module: str = "PPOPolicy"
+    data_module: str | None = None
     configs: list[Config] = field(default_factory=list)
     contents: list[dict[str, Any]] = field(default_factory=list)  # what to parse, before the flags
-    flags: list[Flag] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)
+    typed: dict[str, Any] = field(default_factory=dict)  # those of the flags that decide the plan
     folder: Path | None = None  # None asks for the next free version
     checkpoint: Path | None = None
     stored: dict[str, Any] = field(default_factory=dict)  # what the checkpoint recorded of its command
@@ -27,9 +31,7 @@ class Plan:
 
     def setting(self, name: str) -> Any:
         """A top-level option as the last flag or config gives it."""
-        values = [config.content.get(name) for config in self.configs] + [
-            v for n, v in self.flags if n == name
-        ]
+        values = [config.content.get(name) for config in self.configs] + [self.typed.get(name)]
         return next((value for value in reversed(values) if value is not None), None)
 
     def to_store(self, config_text: str) -> dict[str, Any]:
@@ -42,17 +44,43 @@ class Plan:
         }
 
 
+def _spelled_alike(arguments: list[str]) -> list[str]:
+    """Each flag as --name=value, so that a value may begin with a dash, and under our name, not Lightning's."""
+    flags: list[str] = []
+    for argument in arguments:
+        if re.match(r"--[A-Za-z]|-[ch]$", argument):
+            flags.append({"-c": "--config", "-h": "--help"}.get(argument, argument))
+        else:
+            require(
+                flags and "=" not in flags[-1],
+                f"{argument!r} follows no option. A config goes after --config.",
+            )
+            flags[-1] += f"={argument}"
+    for group, option in CLASS_OPTIONS.items():
+        names_a_class = rf"^--{group}(\.class_path=|=(?=([\w./]+[.:])?[A-Z]\w*$))"
+        flags = [re.sub(names_a_class, f"--{option}=", flag) for flag in flags]
+        flags = [re.sub(rf"^--{group}\.init_args\.", f"--{group}.", flag) for flag in flags]
+    return ["--help" if flag == "--help=all" else flag for flag in flags]
+
+
 def make_plan(arguments: list[str]) -> Plan:
     """Only reads. Each rank works this out before any of them writes."""
-    flags = split_flags(arguments[1:])
-    plan = Plan(arguments[0], flags=[flag for flag in flags if flag[0] != "config"])
-    plan.configs = [read_config(value) for name, value in flags if name == "config"]
+    flags, parser = _spelled_alike(arguments[1:]), command_parser(arguments[0], "", add_help=False)
+    parser.add_argument("--config", action="append", default=[])
+    for name in ("module", "data_module", "run_dir", "ckpt_path", "model.pretrained"):
+        parser.add_argument(f"--{name}")
+    typed = vars(parser.parse_known_args(flags)[0])
+    plan = Plan(arguments[0], flags=[flag for flag in flags if not flag.startswith("--config=")], typed=typed)
+    plan.configs = [read_config(name) for name in typed["config"]]
     plan.contents = [config.content for config in plan.configs]
-    plan.module = str(plan.setting("module") or plan.module)
+    plan.module, plan.data_module = (
+        own_name(str(plan.setting("module") or plan.module)),
+        plan.setting("data_module"),
+    )
     make_importable(Path.cwd())
     if plan.configs:
         plan.name = plan.configs[0].name
-    if not {"help", "print_config"} & {name for name, _ in flags}:
+    if not {"--help", "--print_config"} & {flag.partition("=")[0] for flag in flags}:
         _find_run(plan)
         require(
             plan.configs or plan.stored or plan.setting("model.pretrained"),
@@ -100,13 +128,14 @@ def _recall(plan: Plan, path: Path) -> None:
         plan.folder = path.parent
     if not plan.stored:  # it was written from Python
         return
-    ours, wanted = checkpoint[KEY], plan.setting("module")
-    module = yaml.safe_load(plan.stored["config"])["module"]
+    ours, wanted = checkpoint[KEY], own_name(plan.setting("module"))
+    config = yaml.safe_load(plan.stored["config"])
+    module = own_name(config["module"])
     require(
         wanted in (None, module),
         f"{path} is of a {module}, not a {wanted}. To start from its weights, name it as --model.pretrained.",
     )
-    plan.module = module
+    plan.module, plan.data_module = module, plan.data_module or config.get("data_module")
     plan.name = plan.name if plan.configs else plan.stored["name"]
     for folder in plan.stored["folders"]:
         make_importable(Path(folder))

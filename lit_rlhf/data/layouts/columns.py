@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from lit_rlhf.common import UserError, require
+from lit_rlhf.common import UserError, checked_mapping, require
 from lit_rlhf.data.layouts.paths import Path
-from lit_rlhf.data.options import checked_mapping
 
 ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 JUDGEMENTS = ("best", "pairs", "ranks", "scores", "ranked", "score", "difference", "chosen")

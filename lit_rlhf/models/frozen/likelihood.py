@@ -7,9 +7,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from lit_rlhf.common import require
-from lit_rlhf.fast.head import is_fusable, read, score_actions
-from lit_rlhf.fast.packing import Packer, agree
+from lit_rlhf.fast.head import has_linear_head, run_model, score_actions
+from lit_rlhf.fast.packing import Packer
 from lit_rlhf.fast.passes import in_passes
+from lit_rlhf.fast.switch import need, takes, trial
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.families import actor_class
@@ -33,8 +34,8 @@ class CausalLikelihood(FrozenTextModel):
         super().__init__(pretrained.load(AutoModelForCausalLM, dtype), pretrained.tokenizer)
         with quiet_transformers():
             self.packer = Packer(self.model)
-            trial = padded_inputs([(1, 2)], self.model.device)
-            self.fused_head = is_fusable(self.model, {**trial, "use_cache": False})
+            probe = padded_inputs([(1, 2)], self.model.device)
+            self.fused_head = has_linear_head(self.model, {**probe, "use_cache": False})
         if not self.fused_head:
             self._bound_logits()
 
@@ -85,14 +86,14 @@ class CausalLikelihood(FrozenTextModel):
     def _mean_logprobs(self, rows: list[Continued]) -> Tensor:
         prefixes, scored = zip(*rows, strict=True)
         inputs, positions = self.packer(self.model, prefixes, [ids[:-1] for ids in scored])
-        reading = read(
+        output = run_model(
             self.model,
             {**inputs, "use_cache": False},
             lambda hidden: hidden.flatten(0, 1).index_select(0, positions),
             logits=not self.fused_head,
         )
         tokens = torch.tensor([token for ids in scored for token in ids], device=positions.device)
-        logprobs, _ = score_actions(self.model, reading, tokens, 1.0)
+        logprobs, _ = score_actions(self.model, output, tokens, 1.0)
         return torch.stack([each.mean() for each in logprobs.split([len(ids) for ids in scored])])
 
 
@@ -103,7 +104,8 @@ class MaskedLikelihood(FrozenTextModel):
             f"{pretrained.name} is not a masked language model. For a causal one, use causal_fluency.",
         )
         super().__init__(pretrained.load(AutoModelForMaskedLM, dtype), pretrained.tokenizer)
-        self.linear_head = self._dot_products_pass_trial()
+        with quiet_transformers():
+            self.linear_head = takes(self.model, "single rows of the LM head", self._try_dot_products)
         if not self.linear_head:
             self._bound_logits()
 
@@ -118,21 +120,19 @@ class MaskedLikelihood(FrozenTextModel):
         return self._over_texts(run, texts, max_length)
 
     def _by_dot_products(self, inputs: dict[str, Tensor]) -> Tensor:
-        """Each token's own logit [B, L], from its one row of the output layer."""
+        """Each token's own logit [B, L], from its one row of the LM head."""
         ids, layer = inputs["input_ids"], self.model.get_output_embeddings()
-        hidden = read(self.model, inputs, lambda hidden: hidden.flatten(0, 1), logits=False).hidden
+        hidden = run_model(self.model, inputs, lambda hidden: hidden.flatten(0, 1), logits=False).hidden
         logits = torch.linalg.vecdot(hidden.float(), layer.weight[ids.flatten()].float()).view(ids.shape)
         return logits if layer.bias is None else logits + layer.bias[ids]
 
     def _from_all_logits(self, inputs: dict[str, Tensor]) -> Tensor:
         return self.model(**inputs).logits.gather(2, inputs["input_ids"][..., None])[..., 0].float()
 
-    @torch.no_grad()
-    def _dot_products_pass_trial(self) -> bool:
-        inputs = padded_inputs([(3, 2, 3, 4), (4, 3, 2, 2)], self.model.device)
-        try:
-            with quiet_transformers():
-                fast, plain = self._by_dot_products(inputs), self._from_all_logits(inputs)
-                return is_fusable(self.model, inputs) and agree(fast, plain)
-        except Exception:  # a head that is not one linear layer fails in its own way
-            return False
+    def _try_dot_products(self) -> None:
+        inputs, calls = padded_inputs([(3, 2, 3, 4), (4, 3, 2, 2)], self.model.device), []
+        need(head := self.model.get_output_embeddings(), "it names no LM head")
+        with head.register_forward_hook(lambda *_: calls.append(1)):
+            expected = self._from_all_logits(inputs)
+        need(calls and has_linear_head(self.model, inputs), "its LM head is not one linear layer")
+        trial(lambda: [self._by_dot_products(inputs)], lambda: [expected])

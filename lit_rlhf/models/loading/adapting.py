@@ -1,5 +1,6 @@
 """Putting LoRA layers into a model with peft, filling them, and folding them away."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lit_rlhf.common import require
 from lit_rlhf.models.layers import head_names, name_in_block, replaceable_layers
-from lit_rlhf.models.loading.lora import Adapter, file_key, shape_of
+from lit_rlhf.models.loading.lora import PEFTS_TARGETS, Adapter, file_key, shape_of
 from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
 _DEFAULT_RANK = 8
@@ -28,9 +29,16 @@ def new_config(model: Any, options: dict[str, Any]) -> dict[str, Any]:
     """By default every linear layer of every block is adapted, as in QLoRA (Dettmers et al. 2023)."""
     layers = replaceable_layers(model)
     names = {str(name_in_block(name)) for name in layers}
-    wanted = options.get("target_modules", names)
-    for target in wanted:
-        found = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{target}")]
+    wanted, paths = set(options.get("target_modules", names)), [name for name, _ in model.named_modules()]
+    if wanted == {PEFTS_TARGETS}:
+        with _peft() as peft:
+            defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        wanted = set(defaults.get(model.config.model_type, names))
+    for target in sorted(wanted):
+        found = [name for name in paths if f".{name}".endswith(f".{target}")]
+        if not found:  # as in peft, it may be a regular expression
+            found = [name for name in paths if re.fullmatch(target, name)]
+            wanted = wanted - {target} | set(found)
         require(
             found and set(found) <= set(layers),
             f"lora's target_modules must name linear layers in the model's blocks, and nothing else. {target} "

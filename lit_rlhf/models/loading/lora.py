@@ -1,18 +1,30 @@
 """LoRA adapters (Hu et al. 2021) as data: their options, and their form in a checkpoint and in peft's folder."""
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from annotated_types import MinLen
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from lit_rlhf.common import require, require_known_format
+from lit_rlhf.common import (
+    Count,
+    Positive,
+    Share,
+    check_value,
+    checked_mapping,
+    require,
+    require_known_format,
+)
 from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources
+
+log = logging.getLogger("lit_rlhf")
 
 WEIGHTS, NOTES = "adapter_model.safetensors", "lit_rlhf.json"
 NOTES_VERSION = 1
@@ -27,38 +39,54 @@ _SHAPE: dict[str, Any] = {
     "rank_pattern": {},
     "alpha_pattern": {},
 }
+PEFTS_TARGETS = "peft"  # stands for the layers that peft adapts by default in each architecture
+_OPTIONS: dict[str, Any] = {"r": Count, "alpha": Positive, "lora_alpha": Positive, "use_rslora": bool}
+_OPTIONS |= {"target_modules": Annotated[list[str], MinLen(1)], "dropout": Share, "lora_dropout": Share}
+# Fields of a LoraConfig that we work out from the model.
+_DERIVED = (
+    "task_type",
+    "base_model_name_or_path",
+    "revision",
+    "inference_mode",
+    "fan_in_fan_out",
+    "peft_version",
+)
 
 
-def lora_options(given: bool | Mapping[str, Any] | None) -> dict[str, Any] | None:
+def lora_options(given: Any) -> dict[str, Any] | None:
     """The `lora` option under peft's names, or None if it is off."""
     if given is None or isinstance(given, bool):
         return {} if given else None
+    options = checked_mapping("lora", _from_peft(given) if hasattr(given, "peft_type") else given, _OPTIONS)
+    if isinstance(targets := options.get("target_modules"), str):
+        options["target_modules"] = [targets]
+    for name, value in options.items():
+        check_value(f"lora's {name}", value, _OPTIONS[name], exact=True)
     require(
-        isinstance(given, Mapping), f"lora must be true, false or a mapping such as {{r: 8}}, not {given!r}."
-    )
-    options = {"lora_alpha" if name == "alpha" else name: value for name, value in given.items()}
-    require(
-        not (options.pop("dropout", 0) or options.pop("lora_dropout", 0)),
+        not (options.pop("dropout", 0) + options.pop("lora_dropout", 0)),
         "lora takes no dropout: with it, two passes over one response would disagree.",
     )
-    if isinstance(targets := options.get("target_modules"), str):
-        options["target_modules"] = None if targets == "all-linear" else [targets]
-    options = {name: value for name, value in options.items() if value is not None}
-    for name, value in options.items():
-        checks = {
-            "r": (type(value) is int and value > 0, "a whole number above 0"),
-            "lora_alpha": (type(value) in (int, float) and 0 < value < 1e30, "a number above 0"),
-            "use_rslora": (type(value) is bool, "true or false"),
-            "target_modules": (
-                isinstance(value, list) and value and all(type(each) is str for each in value),
-                "a list of layers' names",
-            ),
-        }
-        require(
-            name in checks, f"lora has no option {name}. It takes r, alpha, target_modules and use_rslora."
-        )
-        require(checks[name][0], f"lora's {name} must be {checks[name][1]}, but is {value!r}.")
-    return options
+    return {
+        "lora_alpha" if name == "alpha" else name: value
+        for name, value in options.items()
+        if value != ["all-linear"]
+    }
+
+
+def _from_peft(config: Any) -> dict[str, Any]:
+    require(config.peft_type == "LORA", f"lora takes a LoraConfig, not a {type(config).__name__}.")
+    fields, defaults = config.to_dict(), type(config)().to_dict()
+    if fields.pop("lora_dropout"):
+        log.warning("lora_dropout is not applied: with dropout, two passes over one response would disagree.")
+    if set(fields["modules_to_save"] or ()) <= {"score", "classifier", "pooler"}:  # a head trains in any case
+        del fields["modules_to_save"]
+    others = [
+        name for name in fields if name not in (*_OPTIONS, *_DERIVED) and fields[name] != defaults[name]
+    ]
+    require(not others, f"The LoraConfig's {', '.join(others)} is not supported. Leave it at its default.")
+    targets = fields["target_modules"] or PEFTS_TARGETS
+    fields["target_modules"] = targets if isinstance(targets, str) else sorted(targets)
+    return {name: value for name, value in fields.items() if name in _OPTIONS}
 
 
 def shape_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,12 +143,19 @@ def read_adapter(source: Source) -> tuple[Adapter, dict[str, Any]]:
     require(
         config.get("peft_type") == "LORA", f"{name} is a {config.get('peft_type')} adapter, not a LoRA one."
     )
-    require(location, f"{name} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
+    require(
+        location or "base" in notes,
+        f"{name} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}.",
+    )
     path = source.file(WEIGHTS)
     require(path, f"{name} has no {WEIGHTS}.")
     weights = {key.removeprefix(_KEY_PREFIX): tensor for key, tensor in load_file(str(path)).items()}
     if "base" in notes:  # the place is peft's entry, which is the one that people edit after a move
-        location = location if notes["base"]["on_hub"] else str(Path(location).resolve())
+        location = (
+            location
+            if notes["base"]["on_hub"] or "loaded" in notes["base"]
+            else str(Path(location).resolve())
+        )
         base = Source(**notes["base"] | {"location": location}, trust_remote_code=source.trust_remote_code)
     else:
         base = Sources(source.trust_remote_code).resolve(location, config.get("revision"))

@@ -1,6 +1,8 @@
 """Loading a Hugging Face model and its tokenizer from any source."""
 
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,8 +10,11 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from lit_rlhf.common import UserError, require, require_known_format
+from lit_rlhf.fast.dequantizing import dequantize_on_use
 from lit_rlhf.fast.kernels import use_fast_kernels
+from lit_rlhf.fast.switch import FastPaths
 from lit_rlhf.models.loading.adapting import attach, merge, new_config, supplied
+from lit_rlhf.models.loading.loaded import adopt, base_weights
 from lit_rlhf.models.loading.lora import Adapter, read_adapter
 from lit_rlhf.models.loading.model_files import read_model_files
 from lit_rlhf.models.loading.quantization import (
@@ -18,10 +23,9 @@ from lit_rlhf.models.loading.quantization import (
     import_bitsandbytes,
     loading_options,
     quantized_layers,
-    use_exact_products,
 )
 from lit_rlhf.models.loading.quiet import explaining_load
-from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source
+from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
 SETTINGS_VERSION = 1
@@ -45,6 +49,8 @@ class Pretrained:
     quantize: Quantize | None = None  # default: as the adapter was trained
     plain: bool = False  # give floating-point layers that compute what the quantised ones would
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # where it is quantised
+    in_place: bool = False  # give the user's own object, if there is one and it is of the class asked for
+    fast_paths: FastPaths = field(default_factory=FastPaths)
 
     @property
     def base(self) -> Source:
@@ -98,12 +104,20 @@ class Pretrained:
             f"{self.name} has no weights for {', '.join(lacking[:3])}, so as a {type(model).__name__} it would "
             "give random results. Name a model that was trained for this job.",
         )
+        model.fast_paths = self.fast_paths
+        for layer in quantized_layers(model).values():
+            dequantize_on_use(layer, self.fast_paths.enabled)
         use_fast_kernels(model)
         return model.eval()
 
     def _load_base(self, auto_class: Any, dtype: torch.dtype, *, lenient: bool) -> tuple[Any, set[str]]:
         """The model without its adapter, and the names of the weights that were not stored for it."""
-        holder = self if self.adapter is None else self.opened_base or _open_base(self.adapter, self.name)
+        holder = (
+            self
+            if self.adapter is None
+            else self.opened_base or _open_base(self.adapter, self.name, self.tokenizer)
+        )
+        given = holder.source and holder.source.model
 
         def shell() -> Any:
             with torch.device("meta"):
@@ -112,12 +126,24 @@ class Pretrained:
         def read(**options: Any) -> tuple[Any, Any]:
             options |= {"config": self.config, "dtype": dtype, "output_loading_info": True}
             options["ignore_mismatched_sizes"] = lenient
+            if given is not None:  # a copy, since the object itself may train
+                weights = {
+                    name: each.clone() for name, each in base_weights(holder.base.in_memory().model).items()
+                }
+                return type(shell()).from_pretrained(None, state_dict=weights, **options)
             if holder.source is not None and holder.weights is None:
                 return auto_class.from_pretrained(
                     holder.source.location, **_options(holder.source), **options
                 )
             return type(shell()).from_pretrained(None, state_dict=dict(holder.weights or {}), **options)
 
+        fits = (
+            given is not None
+            and isinstance(given, type(shell()))
+            and given.config.num_labels == self.config.num_labels
+        )
+        if self.in_place and fits and self.bits is None:
+            return adopt(given, self.config, dtype), set()
         if self.comes_quantized:
             import_bitsandbytes()
             model, info = read(device_map={"": self.device})
@@ -129,40 +155,62 @@ class Pretrained:
             if self.plain:
                 quantized, (model, info) = model, read()
                 copy_rounding(quantized, model)
-        use_exact_products(model)
         if holder.generation_config is not None:
             model.generation_config = holder.generation_config
         return model, set(info["missing_keys"]) | {mismatch[0] for mismatch in info["mismatched_keys"]}
 
 
-def open_pretrained(source: Source) -> Pretrained:
-    if source.is_checkpoint:
-        checkpoint = read_checkpoint(source.location)
-        return replace(
-            open_stored(checkpoint, source.location, trust_remote_code=source.trust_remote_code),
-            source=source,
+def open_model(sources: Sources, name: str | Path, tokenizer: Any = None, **held: Any) -> Pretrained:
+    """A model of a run, by its name. `held` are fields of `Pretrained`."""
+    return replace(open_pretrained(sources.resolve(name), tokenizer), fast_paths=sources.fast_paths, **held)
+
+
+def open_pretrained(source: Source, tokenizer: Any = None) -> Pretrained:
+    """`tokenizer`, an object or a name, replaces the model's own."""
+    name, trusted = source.location or f"the {source.loaded}", source.trust_remote_code
+    if source.loaded and tokenizer is None:
+        require(
+            tokenizer := source.location, f"The {source.loaded} has no name, so pass its `tokenizer` too."
         )
-    with explaining_load(source.location):
-        if source.file(ADAPTER_CONFIG):
-            return _open_adapter(source)
-        config = AutoConfig.from_pretrained(source.location, **_options(source))
-        tokenizer = AutoTokenizer.from_pretrained(source.location, **_options(source))
+    if isinstance(tokenizer, str | Path):
+        with explaining_load(f"{tokenizer}, for its tokenizer"):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=trusted)
+    if source.loaded:
+        generation_config = getattr(source.model, "generation_config", None)
+        opened = Pretrained(
+            name, deepcopy(source.model.config), None, source, None, generation_config, trusted
+        )
+    elif source.is_checkpoint:
+        opened = replace(open_stored(read_checkpoint(name), name, trust_remote_code=trusted), source=source)
+    else:
+        with explaining_load(name):
+            opened = _open_adapter(source) if source.file(ADAPTER_CONFIG) else _open_folder(source, tokenizer)
+    if tokenizer is not None:
+        opened = replace(opened, tokenizer=tokenizer)
     require(
-        len(tokenizer) > len(tokenizer.all_special_ids),
-        f"{source.location} has no tokenizer files. Save the tokenizer beside the model.",
+        len(opened.tokenizer) > len(opened.tokenizer.all_special_ids),
+        f"{name} has no tokenizer files. Save the tokenizer beside the model, or set `tokenizer`.",
     )
+    return opened
+
+
+def _open_folder(source: Source, tokenizer: Any) -> Pretrained:
+    config = AutoConfig.from_pretrained(source.location, **_options(source))
+    if tokenizer is None:
+        tokenizer = AutoTokenizer.from_pretrained(source.location, **_options(source))
     return Pretrained(source.location, config, tokenizer, source, trust_remote_code=source.trust_remote_code)
 
 
 def _open_adapter(source: Source) -> Pretrained:
     adapter, entries = read_adapter(source)
-    base = _open_base(adapter, source.location)
+    own = source.file("tokenizer_config.json")
+    base = _open_base(adapter, source.location, own.parent if own and adapter.base.loaded else None)
     config, tokenizer, labels = base.config, base.tokenizer, entries.pop("id2label", None)
     if labels is not None:
         entries["id2label"] = {int(index): label for index, label in labels.items()}
         entries["label2id"] = {label: int(index) for index, label in labels.items()}
     config.update(entries)
-    if source.file("tokenizer_config.json"):
+    if own:
         tokenizer = AutoTokenizer.from_pretrained(source.location, config=config, **_options(source))
     return replace(
         base,
@@ -175,10 +223,10 @@ def _open_adapter(source: Source) -> Pretrained:
     )
 
 
-def _open_base(adapter: Adapter, name: str) -> Pretrained:
-    base = adapter.base
+def _open_base(adapter: Adapter, name: str, tokenizer: Any) -> Pretrained:
+    base = adapter.base.in_memory() if adapter.base.loaded else adapter.base
     base.require_unchanged(name)
-    opened = None if base.file(ADAPTER_CONFIG) else open_pretrained(base)
+    opened = None if base.file(ADAPTER_CONFIG) else open_pretrained(base, tokenizer)
     if opened is None or opened.adapter is not None:
         raise UserError(
             f"{name} is an adapter for {base.location}, which is an adapter too. Merge that one first."

@@ -1,7 +1,8 @@
-"""What a model's name stands for: a hub model, a Hugging Face or peft folder, or a checkpoint."""
+"""What a model's name stands for: a hub model, a Hugging Face or peft folder, a checkpoint or an object."""
 
 import hashlib
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ import torch
 from transformers.utils import cached_file
 
 from lit_rlhf.common import UserError, first_line, is_hub_name, require
+from lit_rlhf.fast.switch import FastPaths
+from lit_rlhf.models.loading.loaded import fingerprint_of, reloaded, require_plain
 from lit_rlhf.run import runs
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
@@ -22,14 +25,18 @@ class Source:
     fingerprint: str  # the hub's commit, or a digest of the weights
     on_hub: bool = False
     trust_remote_code: bool = False
+    loaded: str | None = (
+        None  # the class of a model that was passed as an object. `location` may then be empty
+    )
+    model: Any = field(default=None, compare=False, repr=False)  # that object, in the process that has it
 
     @property
     def is_checkpoint(self) -> bool:
-        return not self.on_hub and Path(self.location).is_file()
+        return not (self.on_hub or self.loaded) and Path(self.location).is_file()
 
     def file(self, name: str) -> Path | None:
         """A file beside the weights, if there is one."""
-        if self.is_checkpoint:
+        if self.is_checkpoint or self.loaded:
             return None
         revision = self.fingerprint if self.on_hub else None
         found = cached_file(
@@ -38,11 +45,24 @@ class Source:
         return None if found is None else Path(found)
 
     def record(self) -> dict[str, Any]:
-        return {"location": self.location, "fingerprint": self.fingerprint, "on_hub": self.on_hub}
+        record = {"location": self.location, "fingerprint": self.fingerprint, "on_hub": self.on_hub}
+        return record | ({"loaded": self.loaded} if self.loaded else {})
+
+    def in_memory(self) -> "Source":
+        """With the object that a run began from: the one at hand, or else one loaded by its name."""
+        model = reloaded(str(self.loaded), self.location) if self.model is None else self.model
+        if model is None or fingerprint_of(model) != self.fingerprint:
+            found = f"{self.location} does not hold its weights" if self.location else "it has no name"
+            raise UserError(
+                f"This needs the {self.loaded} that the run was given as an object, as it was before training, but "
+                f"{found if self.model is None else 'the one at hand has other weights'}. Load it again and pass "
+                "it in Python, as in load_from_checkpoint(path, pretrained=model)."
+            )
+        return replace(self, model=model)
 
     def require_unchanged(self, adapter: str) -> None:
         """An adapter means nothing on other weights than those that it trained on."""
-        if self.on_hub:
+        if self.on_hub or self.loaded:
             return
         problem = f"{adapter} is an adapter for the model at {self.location}, which"
         require(Path(self.location).exists(), f"{problem} is no longer there. Put it back.")
@@ -59,17 +79,43 @@ class Sources:
     trust_remote_code: bool = False
     pins: dict[str, dict[str, Any]] = field(default_factory=dict)
     resolved: dict[str, Source] = field(default_factory=dict)
+    fast_paths: FastPaths = field(default_factory=FastPaths)
+    objects: dict[str, Any] = field(default_factory=dict)
+    revisions: dict[str, str | None] = field(default_factory=dict)
+
+    def name_of(self, model: Any, option: str) -> str:
+        """A name or a path as text. An object is kept, under a name that says where it came from."""
+        if isinstance(model, str | os.PathLike):
+            return str(model)
+        require_plain(model, option)
+        self.objects[name := f"<{type(model).__name__} given as {option}>"] = model
+        return name
 
     def resolve(self, name: str | Path, revision: str | None = None) -> Source:
         name = str(name)
         if name not in self.resolved:
-            self.resolved[name] = self._look_up(name, self.pins.get(name), revision)
+            self.resolved[name] = self._look_up(
+                name, self.pins.get(name), revision or self.revisions.get(name)
+            )
         return self.resolved[name]
 
     def record(self) -> dict[str, dict[str, Any]]:
         return {name: source.record() for name, source in self.resolved.items()}
 
     def _look_up(self, name: str, pin: dict[str, Any] | None, revision: str | None) -> Source:
+        model = self.objects.get(name)
+        require(
+            revision is None or name not in self.revisions or (model is None and not Path(name).exists()),
+            f"revision picks a commit on the Hugging Face hub, and does not apply to {name}.",
+        )
+        if pin and "loaded" in pin:
+            return Source(**pin, trust_remote_code=self.trust_remote_code, model=model).in_memory()
+        if model is not None:
+            where = Path(model.name_or_path)
+            location = str(where.resolve()) if model.name_or_path and where.exists() else model.name_or_path
+            return Source(
+                location, fingerprint_of(model), False, self.trust_remote_code, type(model).__name__, model
+            )
         if pin and pin["on_hub"]:
             return Source(name, pin["fingerprint"], True, self.trust_remote_code)
         path = Path(pin["location"] if pin and Path(pin["location"]).exists() else name).expanduser()

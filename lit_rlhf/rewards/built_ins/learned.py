@@ -4,13 +4,12 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from lit_rlhf.common import UserError, require
+from lit_rlhf.common import Count, UserError, require
 from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.scorer import Reads, Scorer, load_scorer
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.rewards.options import Count, Dtype
-from lit_rlhf.rewards.pool import ModelPool
+from lit_rlhf.rewards.pool import Dtype, ModelPool
 
 
 def _shared_scorer(pool: ModelPool, reward: "Classifier | LearnedReward") -> Scorer:

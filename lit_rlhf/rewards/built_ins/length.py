@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from lit_rlhf.common import Positive
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.rewards.options import Positive
 from lit_rlhf.rewards.references import source_text
 from lit_rlhf.rewards.words import tokens, words
 

@@ -4,11 +4,11 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+from lit_rlhf.common import Count
 from lit_rlhf.models.frozen.embedder import Embedder
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.rewards.options import Count, Dtype
-from lit_rlhf.rewards.pool import ModelPool
+from lit_rlhf.rewards.pool import Dtype, ModelPool
 from lit_rlhf.rewards.references import references
 
 

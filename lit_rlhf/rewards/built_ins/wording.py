@@ -4,10 +4,9 @@ from abc import abstractmethod
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from lit_rlhf.common import require
+from lit_rlhf.common import Count, require
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.rewards.options import Count
 from lit_rlhf.rewards.references import texts_in
 from lit_rlhf.rewards.words import tokens
 

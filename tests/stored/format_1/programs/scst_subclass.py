@@ -19,4 +19,5 @@ class PerToken(SCSTPolicy):
         return terms | {"loss": terms["loss"] - 0.1 * terms["entropy"]}
 
 
-RESULT = train(PerToken("t5", num_samples=3, baseline="greedy", **POLICY))
+# With a KL penalty, rounding would decide whether a response that ties with the greedy one counts.
+RESULT = train(PerToken("t5", num_samples=3, baseline="greedy", **POLICY | {"kl_coef": 0}))

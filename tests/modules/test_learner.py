@@ -3,14 +3,11 @@
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from lightning.pytorch.strategies import DDPStrategy
 from torch.testing import assert_close
 
 from lit_rlhf import PPOPolicy, PromptDataModule, SupervisedPolicy, UserError
-from lit_rlhf.training import internals
-from lit_rlhf.training.optimizers import rate_factor
+from lit_rlhf.training.optimizers import lr_factor
 from tests import tiny
 from tests.harness import Gradients, fit, kept_in, load, make_trainer
 from tests.probes import clipped_step
@@ -74,9 +71,9 @@ def test_the_loss_is_a_mean_over_tokens_not_over_micro_batches(model):
 
 
 def test_schedules():
-    assert [rate_factor("linear", step, 1, 5) for step in range(5)] == [0.5, 1, 0.75, 0.5, 0.25]
-    assert [rate_factor("cosine", step, 0, 3) for step in range(3)] == pytest.approx([1, 0.75, 0.25])
-    assert rate_factor("constant", 9, 3, None) == 1
+    assert [lr_factor("linear", step, 1, 5) for step in range(5)] == [0.5, 1, 0.75, 0.5, 0.25]
+    assert [lr_factor("cosine", step, 0, 3) for step in range(3)] == pytest.approx([1, 0.75, 0.25])
+    assert lr_factor("constant", 9, 3, None) == 1
 
 
 class Seen(lightning.Callback):
@@ -97,15 +94,6 @@ def test_a_resumed_run_sees_the_rest_of_the_unbroken_runs_batches(stop, model):
     assert rest.batches == whole.batches[stop:]
 
 
-def test_lightnings_own_callbacks_count_iterations_and_see_validation(model):
-    module = PPOPolicy(model(), rewards=tiny.noise, epochs=3, lr=0, max_new_tokens=2, val_every=1)
-    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=2, save_top_k=-1)
-    prompts = PromptDataModule(tiny.prompts(5), batch_size=2)
-    run = fit(module, prompts, saver, EarlyStopping("val/score", mode="max", patience=2), max_steps=50)
-    assert [load(f"saved/step={step}.ckpt")["global_step"] for step in (2, 4, 6)] == [2, 4, 6]
-    assert (run.reports[-1].step, run.reports[-1].final) == (6, True)
-
-
 def test_a_time_limit_ends_with_a_validation_and_a_save(model):
     prompts = PromptDataModule(tiny.demonstrations(10), batch_size=2)
     run = fit(
@@ -119,7 +107,7 @@ def test_a_time_limit_ends_with_a_validation_and_a_save(model):
     assert load("run/last.ckpt")["global_step"] == last.step
 
 
-def test_a_snapshot_restores_weights_and_moments_in_place(model):
+def test_a_snapshot_restores_weights_and_optimizer_state_in_place(model):
     class Rewinder(lightning.Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if trainer.global_step == 1:
@@ -165,32 +153,21 @@ def test_a_falling_rate_needs_an_end():
         make_trainer(max_epochs=-1).fit(SupervisedPolicy("never/loaded", schedule="linear"), data())
 
 
-def test_the_reaches_into_lightning_still_work(model):
-    trainer, module = make_trainer(max_steps=1), SupervisedPolicy(model())
-    trainer.fit(module, data())
-    internals.set_position(trainer, 9, steps_per_epoch=4)
-    internals.count_iteration(trainer)
-    assert (trainer.global_step, trainer.current_epoch) == (10, 2)
-    assert internals.dump_checkpoint(trainer)["global_step"] == 10
-    internals.configure_ddp(strategy := DDPStrategy())
-    assert strategy._ddp_kwargs["find_unused_parameters"]
-
-
 def test_a_loaded_checkpoint_keeps_the_reference_that_its_run_resolved(model):
-    def warm_start(lr):
+    def fine_tune(lr):
         fit(SupervisedPolicy(model(), lr=lr), data(), kept_in(None, name="sft"), max_steps=1)
 
-    warm_start(0.01)
+    fine_tune(0.01)
     module = PPOPolicy("checkpoints/sft", rewards=tiny.noise, max_new_tokens=4, lr=0)
     fit(module, data(), kept_in("run"), max_steps=1)
-    warm_start(0.5)  # checkpoints/sft now names another model
+    fine_tune(0.5)  # checkpoints/sft now names another model
     loaded = PPOPolicy.load_from_checkpoint("run/last.ckpt")
     held_out = PromptDataModule(tiny.demonstrations(8), val_path=tiny.demonstrations(8))
     (metrics,) = make_trainer().validate(loaded, held_out, verbose=False)
     assert metrics["val/kl"] == pytest.approx(0, abs=1e-4)
 
 
-def test_a_warm_start_does_not_imitate_responses_labelled_bad(model):
+def test_sft_does_not_imitate_responses_labelled_bad(model):
     rows = [{"prompt": "the", "completion": word, "label": word == " good"} for word in (" good", " bad")]
     with pytest.raises(UserError, match="1 training rows have `label: false`"):
         fit(SupervisedPolicy(model()), PromptDataModule(rows, val_size=0), max_steps=1)

@@ -1,0 +1,82 @@
+"""Which fast paths a model takes: `fast_paths` turns them all off, and short trials rule single ones out."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.common import first_line
+
+log = logging.getLogger("lit_rlhf")
+
+# How a model's own code refuses a mask, a cache or a shape that it was not written for.
+_REFUSALS = (ValueError, TypeError, RuntimeError, IndexError, AttributeError, AssertionError)
+
+
+class Unfit(Exception):
+    """A fast path does not fit a model. The message says why."""
+
+
+@dataclass
+class FastPaths:
+    """One for all the models of a run, each of which carries it as `model.fast_paths`."""
+
+    enabled: bool = True
+    said: set[str] = field(default_factory=set)
+
+
+def is_enabled(model: Any) -> bool:
+    return model.fast_paths.enabled
+
+
+def takes(model: Any, path: str, check: Callable[[], None]) -> bool:
+    """Whether the switch is on and `check` passes."""
+    return is_enabled(model) and fits(model, path, check)
+
+
+def fits(model: Any, path: str, check: Callable[[], None]) -> bool:
+    """False if `check` raises `Unfit`, whose reason is then logged, once a run."""
+    try:
+        check()
+    except Unfit as reason:
+        if (message := f"{type(model).__name__} runs without {path}: {reason}.") not in model.fast_paths.said:
+            model.fast_paths.said.add(message)
+            log.info(message)
+        return False
+    return True
+
+
+def need(condition: object, reason: str) -> None:
+    if not condition:
+        raise Unfit(reason)
+
+
+@torch.no_grad()
+def trial(fast: Callable[[], list[Tensor]], plain: Callable[[], list[Tensor]]) -> None:
+    """Raise `Unfit` unless the two agree up to rounding. Only the model's refusal of `fast` counts as a reason."""
+    expected = plain()
+    try:
+        found = fast()
+    except _REFUSALS as error:
+        if not _is_the_models_refusal(error):
+            error.add_note(
+                "This happened in a trial of a fast path. Set fast_paths to false to go without them."
+            )
+            raise
+        raise Unfit(f"its code refuses that ({first_line(error)})") from error
+    for one, other in zip(found, expected, strict=True):
+        tolerance = 1e-4 if other.dtype == torch.float32 else 5e-2
+        gap = (one.float() - other.float()).norm()
+        need(gap <= tolerance * other.float().norm(), "in a trial, that changed its results")
+
+
+def _is_the_models_refusal(error: Exception) -> bool:
+    """Not a fault of ours, and not one of the device, which would recur whatever path is taken."""
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError) or "memory" in str(error).lower():
+        return False
+    packages = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return [name for name in packages if not name.startswith("torch.")][-1].startswith("transformers")

@@ -1,0 +1,106 @@
+"""From rows of data to a scored rollout. Every rank does its share of the rows, and ends up with all of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lit_rlhf.common import require
+from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.reference import SharedReference
+from lit_rlhf.records import Controls, Example
+from lit_rlhf.records.rollout import ActorOutput, Rollout, Scores
+from lit_rlhf.rewards.calling import TrainerState
+from lit_rlhf.rewards.mix import Mix, mix_scores
+from lit_rlhf.rewards.reward_set import RewardSet
+from lit_rlhf.rollouts.sampler import Sampler
+from lit_rlhf.training.batching import MicroBatcher
+from lit_rlhf.training.progress import Progress
+
+
+@dataclass
+class Collector:
+    """It is no torch module, so its frozen models stay outside the optimizer, the checkpoint and DDP."""
+
+    batcher: MicroBatcher
+    progress: Progress
+    batch_size: int
+    actor: Any = field(init=False, repr=False)
+    sampler: Sampler = field(init=False, repr=False)
+    recomputes: bool = False  # take the old log-probabilities from a full pass, not from the sampler
+    reference: Actor | SharedReference | None = None
+    reward_specs: list[Any] = field(default_factory=list)
+    mix: Mix = "sum"
+    no_stop_score: float | None = None
+    controls: Controls = field(default_factory=lambda: Controls(1.0, ()))
+
+    @cached_property
+    def reward_set(self) -> RewardSet:
+        """Made on first use, as generating from a checkpoint needs no rewards."""
+        return RewardSet(self.reward_specs)
+
+    def sample(
+        self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], temperature: float
+    ) -> Rollout:
+        """A response for each of an example's seeds, in consecutive rows. None is the greedy response."""
+        prompts = [self.actor.encode(example.prompt) for example in examples]
+        rows = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
+        rollout = self.sampler.sample([prompt for prompt, _ in rows], [seed for _, seed in rows], temperature)
+        if rollout.sampler_logprobs is None:
+            rollout = replace(rollout, sampler_logprobs=rollout.old_logprobs)
+        return self.compute_logprobs(self.actor, rollout, temperature) if self.recomputes else rollout
+
+    def teacher_force(self, examples: Sequence[Example]) -> Rollout:
+        """The data's own responses as a rollout, whose log-probabilities are still zero."""
+        responses = [example.response for example in examples if example.response is not None]
+        require(len(responses) == len(examples), "This method needs a response in every row of the data.")
+        return self.actor.teacher_force(
+            [self.actor.encode(example.prompt) for example in examples], responses
+        )
+
+    @torch.no_grad()
+    def compute_logprobs(
+        self, actor: Callable[..., ActorOutput], rollout: Rollout, temperature: float | None
+    ) -> Rollout:
+        """The rollout with the `old_logprobs` and `values` of a full pass by `actor`."""
+
+        def score(rows: list[int]) -> list[Tensor]:
+            output = actor(rollout.select(rows), temperature)
+            return [row.clone() for row in torch.stack([output.logprobs, output.values], 2).cpu()]
+
+        limit = min(self.batch_size, self.batcher.size or self.batch_size)
+        both = pad_sequence(self.batcher.each_row(score, rollout.total_lengths(), limit), batch_first=True)
+        return replace(rollout, old_logprobs=both[..., 0], values=both[..., 1])
+
+    def reference_logprobs(self, rollout: Rollout, temperature: float) -> Tensor:
+        """[N, T]. With no reference they are the old policy's, so that the KL is 0."""
+        if self.reference is None:
+            return rollout.old_logprobs
+        return self.compute_logprobs(self.reference, rollout, temperature).old_logprobs
+
+    def reward_scores(self, examples: Sequence[Example], rollout: Rollout) -> Scores:
+        """Each rank scores whole groups, so that a reward sees all of a prompt's responses together."""
+        ranks, at = self.batcher.ranks, self.progress
+        size, ids = len(rollout) // len(examples), rollout.action_lists()
+        rows = [group * size + draw for group in ranks.share(range(len(examples))) for draw in range(size)]
+        state = TrainerState(at.step, at.total_steps or 0, at.step / at.steps_per_epoch, ranks.rank == 0)
+        own = (
+            [examples[row // size] for row in rows],
+            [rollout.texts[row] for row in rows],
+            [ids[row] for row in rows],
+        )
+        return Scores.concat(ranks.gather(lambda: self.reward_set.score(*own, state, min(rows, default=0))))
+
+    def mix_scores(self, scores: Scores, rollout: Rollout, weights: Sequence[float]) -> Tensor:
+        """One score a response, [N]."""
+        mixed = mix_scores(scores.values, self.reward_set.rewards, weights, self.mix)
+        return (
+            mixed if self.no_stop_score is None else torch.where(rollout.stopped, mixed, self.no_stop_score)
+        )
+
+    def with_scores(self, rollout: Rollout, scores: Scores, weights: Sequence[float]) -> Rollout:
+        return replace(rollout, reward_scores=scores, score=self.mix_scores(scores, rollout, weights))

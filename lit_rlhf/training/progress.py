@@ -1,0 +1,73 @@
+"""Where a run stands, and the report of the iteration in hand."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from lightning.pytorch.profilers import PassThroughProfiler, Profiler
+
+from lit_rlhf.records import Report
+
+log = logging.getLogger("lit_rlhf")
+
+
+@dataclass
+class Progress:
+    step: int = 0  # finished iterations
+    steps_per_epoch: int = 1
+    max_steps: int = -1  # the Trainer's limits, where −1 is none
+    max_epochs: int = -1
+    report: Report = field(default_factory=lambda: Report(0))
+    validated_step: int | None = None
+    elapsed: float = 0.0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    profiler: Profiler = field(default_factory=PassThroughProfiler)
+    _clock: float = 0.0
+
+    @property
+    def total_steps(self) -> int | None:
+        """The step at which the run ends, unless only time limits it."""
+        return min(
+            (n for n in (self.max_steps, self.max_epochs * self.steps_per_epoch) if n >= 0), default=None
+        )
+
+    def start(self) -> None:
+        self.report, self._clock = Report(self.step), time.perf_counter()
+
+    def tick(self) -> None:
+        now = time.perf_counter()
+        self.elapsed, self._clock = self.elapsed + now - self._clock, now
+        self.report.metrics["time/elapsed"] = self.elapsed
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        self.report.metrics.update({f"train/{name}": float(value) for name, value in metrics.items()})
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        with self.profiler.profile(name):
+            yield
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+        metrics = self.report.metrics
+        metrics[f"time/{name}"] = metrics.get(f"time/{name}", 0.0) + time.perf_counter() - start
+
+    def state_dict(self) -> dict[str, Any]:
+        limits = {self.total_steps: "max_epochs", self.max_steps: "max_steps"}
+        return {
+            "elapsed": self.elapsed,
+            "validated_step": self.validated_step,
+            "ended_by": limits.get(self.step, "max_time") if self.report.final else None,
+            "mid_update": self.report.step > self.step,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.elapsed, self.validated_step = state["elapsed"], state["validated_step"]
+        if state.get("mid_update"):
+            log.warning(
+                "This checkpoint was saved in the middle of an update, so it may hold a part of that update."
+            )
