@@ -1,4 +1,4 @@
-"""DynaOpt (Min et al. 2024) on PAIR: five ways to weight three rewards, from one warm start."""
+"""DynaOpt (Min et al. 2024) on PAIR: five ways to weight three rewards, from one SFT model."""
 
 import argparse
 import csv
@@ -30,7 +30,7 @@ from benchmarks.jobs import Job, run_jobs
 from benchmarks.seeds import plus_minus, verdict
 from lit_rlhf.common import write_text
 
-WARM_START, FIXED = "warm start", "weighted"
+SFT, FIXED = "SFT", "weighted"
 BANDITS = ("bandit", "bandit_weighted", "contextual")
 MODES = (FIXED, "round", *BANDITS)
 REWARDS = ("reflection", "fluency", "coherence")
@@ -48,7 +48,7 @@ def parse_options() -> argparse.Namespace:
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run of each mode for each")
     add("--modes", nargs="+", choices=MODES, default=MODES, help="the ways to weight the rewards")
     add("--tuning", action="store_true", help="score on the validation prompts, not the test prompts")
-    add("--policy", default="google/flan-t5-small", help="the model to warm-start")
+    add("--policy", default="google/flan-t5-small", help="the model to fine-tune first")
     add("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="for reflection and coherence")
     add("--fluency_model", default="distilbert/distilgpt2", help="a causal language model")
     add("--fluency_cap", type=float, default=200, help="the perplexity that scores 0; published: 50")
@@ -71,7 +71,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def read_pair(path: Path) -> dict[str, list[Row]]:
-    """Rankings of each prompt's replies, split once for the warm start, the reward model and the policies."""
+    """Rankings of each prompt's replies, split once for the SFT model, the reward model and the policies."""
     rows = []
     with path.open(encoding="utf-8", newline="") as file:
         for prompt, *cells in csv.reader(file):
@@ -104,7 +104,7 @@ def write_run(parent: Path, name: str, config: Row, **files: Sequence[Row]) -> P
     return write_text(folder / f"{name}.yaml", text)
 
 
-def warm_start_job(options: argparse.Namespace, splits: Mapping[str, list[Row]]) -> Job:
+def sft_job(options: argparse.Namespace, splits: Mapping[str, list[Row]]) -> Job:
     model = {"pretrained": options.policy, "prompt_template": "Reply as a good listener would: {prompt}"}
     config = {
         "module": "SupervisedPolicy",
@@ -114,7 +114,7 @@ def warm_start_job(options: argparse.Namespace, splits: Mapping[str, list[Row]])
         "trainer": {"max_epochs": options.warm_epochs},
     }
     train, val = demonstrations(splits["train"]), demonstrations(splits["val"])
-    path = write_run(options.output, "warm_start", config, path=train, val_path=val)
+    path = write_run(options.output, "sft", config, path=train, val_path=val)
     return fit_job(path.parent / "run", path)
 
 
@@ -130,7 +130,7 @@ def reflection_job(options: argparse.Namespace, splits: Mapping[str, list[Row]])
     return fit_job(path.parent / "run", path)
 
 
-def policy_config(options: argparse.Namespace, warm_start: Path, reflection: Path) -> Row:
+def policy_config(options: argparse.Namespace, sft: Path, reflection: Path) -> Row:
     rewards = (
         {"reward": "reward_model", "model": str(reflection), "transform": "sigmoid"},
         {"reward": "causal_fluency", "model": options.fluency_model, "cap": options.fluency_cap},
@@ -145,7 +145,7 @@ def policy_config(options: argparse.Namespace, warm_start: Path, reflection: Pat
     return {
         "module": "SCSTPolicy",
         "val_every": options.steps,
-        "model": {"pretrained": str(warm_start), "rewards": named, **tuned, **fixed},
+        "model": {"pretrained": str(sft), "rewards": named, **tuned, **fixed},
         "data": {"batch_size": options.batch_size},
         "trainer": {
             "max_steps": options.steps,
@@ -155,13 +155,13 @@ def policy_config(options: argparse.Namespace, warm_start: Path, reflection: Pat
 
 
 def run_seed(config: Path, seed: int, options: argparse.Namespace) -> dict[str, Path]:
-    """Run the modes, and return for each, and for the warm start, the folder with its test."""
+    """Run the modes, and return for each, and for the SFT model, the folder with its test."""
     folder, seeded = config.parent / f"seed_{seed}", ("--seed_everything", seed)
     fits = {
         mode: fit_job(folder / mode, config, *seeded, "--trainer.callbacks.mode", mode)
         for mode in options.modes
     }
-    start = evaluation_job(folder / "warm_start", "--config", config, *seeded)
+    start = evaluation_job(folder / "sft", "--config", config, *seeded)
     run_jobs([*reversed(fits.values()), start], options.jobs)  # the longest first
     # `fit` tests its best checkpoint. Where that is the first, a run that got worse would pass for a tie.
     again = {
@@ -172,7 +172,7 @@ def run_seed(config: Path, seed: int, options: argparse.Namespace) -> dict[str, 
     run_jobs(again.values(), options.jobs)
     for job in fits.values():
         drop_checkpoints(job)
-    return {name: job.folder for name, job in {WARM_START: start, **fits, **again}.items()}
+    return {name: job.folder for name, job in {SFT: start, **fits, **again}.items()}
 
 
 def figures(test: Path) -> Figures:
@@ -191,7 +191,7 @@ def report(results: Mapping[str, Sequence[Figures]], mix: str) -> str:
         for mode, values in series.items()
     ]
     parts = [table(["Mode", *columns.values()], rows)]
-    for base, rivals in ((WARM_START, MODES), (FIXED, BANDITS)):
+    for base, rivals in ((SFT, MODES), (FIXED, BANDITS)):
         gaps = [
             [mode, *(verdict(series[mode][name], series[base][name]) for name in judged)]
             for mode in rivals
@@ -210,16 +210,16 @@ def weights_used(run: Path) -> list[float]:
 def main() -> None:
     options = parse_options()
     splits = read_pair(data_file(options.data, "pair/topic_clean_umich.csv"))
-    warm_start, reflection = warm_start_job(options, splits), reflection_job(options, splits)
-    run_jobs([warm_start, reflection], options.jobs)
-    for job in (warm_start, reflection):
+    sft, reflection = sft_job(options, splits), reflection_job(options, splits)
+    run_jobs([sft, reflection], options.jobs)
+    for job in (sft, reflection):
         drop_checkpoints(job)
 
     scored_on = "val" if options.tuning else "test"
     config = write_run(
         options.output,
         f"policies_{scored_on}",
-        policy_config(options, warm_start.folder / "export", reflection.folder / "export"),
+        policy_config(options, sft.folder / "export", reflection.folder / "export"),
         path=prompts(splits["train"]),
         val_path=prompts(splits["val"])[: options.bandit_prompts],
         test_path=prompts(splits[scored_on]) * options.test_samples,
@@ -228,7 +228,7 @@ def main() -> None:
 
     judge = read_rows(reflection.folder / "metrics.jsonl")[-1]
     print(
-        f"## DynaOpt on PAIR\n\n{machine(1)}.\n\n{options.policy}, warm-started for {options.warm_epochs} epochs on "
+        f"## DynaOpt on PAIR\n\n{machine(1)}.\n\n{options.policy}, fine-tuned for {options.warm_epochs} epochs on "
         f"{len(splits['train'])} prompts. The reflection model ({options.encoder}) learned from the same "
         f"prompts, and orders {judge['val/accuracy']:.1%} of the validation pairs rightly (length alone: "
         f"{judge['val/length_accuracy']:.1%}). Fluency is {options.fluency_model}'s, with a cap of "
@@ -237,7 +237,7 @@ def main() -> None:
         f"samples of up to {options.max_new_tokens} tokens, in {options.steps // options.every} rounds with "
         f"γ = {options.gamma:g}. Its last step is scored on {options.test_samples} samples for each of "
         f"{len(splits[scored_on])} {scored_on} prompts. ± is the standard deviation over seeds "
-        f"{', '.join(map(str, options.seeds))}; for the warm start, they change only the samples."
+        f"{', '.join(map(str, options.seeds))}; for the SFT model, they change only the samples."
     )
     print(report({name: [figures(test[name]) for test in tests] for name in tests[0]}, options.mix), end="")
     rows = []

@@ -258,7 +258,7 @@ def main() -> None:
     print(
         f"## Reward models, on {'validation' if options.tuning else 'test'} prompts\n\n{machine(1)}.\n\n"
         f"Sized for a CPU: the backbone is {options.backbone}, and prompt and response together are cut to "
-        f"{options.max_length} tokens. The rate is {options.lr:g} and the batch {options.batch_size}. "
+        f"{options.max_length} tokens. The learning rate is {options.lr:g} and the batch {options.batch_size}. "
         "Brackets hold 95% intervals from resampling the held-out prompts.\n"
     )
     if trials:

@@ -21,7 +21,7 @@ model:
   num_samples: 6 # responses per prompt, which are compared with each other
   temperature: 0.8
   kl_coef: 0.005
-  lr: 2.0e-3 # adapters take about ten times the rate of a whole model
+  lr: 2.0e-3 # adapters take about ten times the learning rate of a whole model
   schedule: linear
   micro_batch_size: 12 # responses per backward pass; raise it on a GPU
 

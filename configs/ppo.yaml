@@ -23,7 +23,7 @@ model:
   leave_one_out: true # judge each against the other three, so that an easy prompt earns nothing
   kl_coef: 0.025 # reward lost per nat of drift from the starting model; higher keeps the text closer
   lr: 1.0e-4
-  schedule: linear # the rate falls to 0 at max_steps
+  schedule: linear # the learning rate falls to 0 at max_steps
   gae_lambda: 1.0 # the critic starts untrained, so advantages rest on the rewards that followed
   epochs: 1 # passes over each rollout
   minibatches: 1 # optimizer steps per pass; with 2, the same reward cost more KL

@@ -1,4 +1,4 @@
-# The warm start: teach flan-t5-small to answer a worry the way a good listener would.
+# SFT: teach flan-t5-small to answer a worry the way a good listener would.
 #
 #   python cli.py fit --config configs/sft.yaml
 #

@@ -8,6 +8,7 @@ from lit_rlhf.common import UserError, forwards
 if TYPE_CHECKING:
     from lit_rlhf.data.labels import LabelDataModule
     from lit_rlhf.data.prompts import PromptDataModule
+    from lit_rlhf.modules.policy import Policy
     from lit_rlhf.modules.ppo import PPOPolicy
     from lit_rlhf.modules.reward_model import RewardModel
     from lit_rlhf.modules.scst import SCSTPolicy
@@ -18,6 +19,7 @@ __all__ = [
     "FSDP2Strategy",
     "LabelDataModule",
     "PPOPolicy",
+    "Policy",
     "PromptDataModule",
     "RewardModel",
     "SCSTPolicy",
@@ -32,6 +34,7 @@ _HOMES = {
     "FSDP2Strategy": "training.plugins",
     "LabelDataModule": "data.labels",
     "PPOPolicy": "modules.ppo",
+    "Policy": "modules.policy",
     "PromptDataModule": "data.prompts",
     "RewardModel": "modules.reward_model",
     "SCSTPolicy": "modules.scst",

@@ -50,7 +50,7 @@ class _Measure(Callback):
 
     def _count_rollout(self, _: Any, arguments: tuple[Any, ...]) -> None:
         rollout = arguments[0]
-        prompts = sum(len(context.ids) for context in rollout.prompts)
+        prompts = sum(len(prompt.ids) for prompt in rollout.prompts)
         self.meter.count(len(rollout), prompts + int(rollout.mask.sum()))
 
     def on_report(self, trainer: Trainer, module: Any, report: Any) -> None:

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> None:
         dest="wanted",
         choices=("prompts", "demonstrations", "labels"),
         default="any",
-        help="read it as a policy, a warm start or a reward model would (default: by what it holds)",
+        help="read it as a policy, SFT or a reward model would (default: by what it holds)",
     )
     add_read_options(parser)
     given = parser.parse_args(arguments[1:])

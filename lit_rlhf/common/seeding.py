@@ -1,4 +1,4 @@
-"""Randomness as a function of the seed and the step, so that a resumed run has nothing to replay."""
+"""Randomness as a function of the seed and the step, so that a resumed run need store no generator's state."""
 
 import hashlib
 import os

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import tee
 from typing import Any
 
-from lit_rlhf.common import UserError, as_json, require
+from lit_rlhf.common import UserError, as_json, check_options, require
 from lit_rlhf.data.converting import Converter, load_converter
 from lit_rlhf.data.formats.sources import DataSource, open_table
 from lit_rlhf.data.layouts.choosing import Wanted, choose_layout, expected_columns
@@ -43,14 +43,7 @@ class ReadOptions:
     def __post_init__(self) -> None:
         Columns.parse(self.columns)
         FileOptions.parse(self.file_options)
-        require(
-            self.convert is None or isinstance(self.convert, str) or callable(self.convert),
-            f"--data.convert must name a function, as in my_file.py:convert, but is {self.convert!r}.",
-        )
-        require(
-            isinstance(self.skip_bad_rows, bool),
-            f"--data.skip_bad_rows must be true or false, but is {self.skip_bad_rows!r}.",
-        )
+        check_options(ReadOptions, vars(self), "--data.", types=True)
 
 
 _DEFAULTS = ReadOptions()
@@ -122,19 +115,9 @@ def _entries(table: Table, convert: Converter | None, spellings: dict[str, None]
             spellings.update((name, None) for name in row if name not in plain and isinstance(name, str))
         return plain
 
-    plain_keys = None  # of the last row that needed no renaming, which the next most likely shares
     for place, row in table.rows:
-        if isinstance(row, BadRow):
-            yield place, None, row
-        elif convert is not None:
-            made = convert(row)
-            yield place, row, made if isinstance(made, BadRow) else list(map(renamed, made))
-        elif row.keys() == plain_keys:
-            yield place, row, [row]
-        else:
-            plain = renamed(row)
-            plain_keys = set(row) if plain is row else None
-            yield place, row, [plain]
+        made = row if isinstance(row, BadRow) else [row] if convert is None else convert(row)
+        yield place, row, made if isinstance(made, BadRow) else list(map(renamed, made))
 
 
 def _collect(

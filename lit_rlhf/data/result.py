@@ -56,6 +56,8 @@ class ReadResult(Generic[Record]):
     def summary(self) -> str:
         """One line that accounts for every row."""
         line = f"{self.name}: {counted(len(self.records), self.noun)} from {counted(self.rows, 'row')}"
+        if "cp1252 text" in self.remarks:  # a guess, which is wrong for some damaged UTF-8
+            line += ", read as Windows-1252"
         if self.skipped:
             reasons = ", ".join(f"{reason}: {count:,}" for reason, count in self.skipped.most_common())
             line += f"; {counted(self.skipped.total(), 'row')} skipped ({reasons})"

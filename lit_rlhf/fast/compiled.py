@@ -1,4 +1,4 @@
-"""Decoding by one compiled step over a cache of fixed size, which a GPU replays as a CUDA graph."""
+"""Decoding by one compiled step over a KV cache of fixed size, which a GPU replays as a CUDA graph."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

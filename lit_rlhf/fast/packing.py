@@ -141,12 +141,12 @@ def need_full_attention(config: Any) -> None:
 
 def _check_packing(model: Any) -> None:
     need(not getattr(model, "_is_stateful", False), "it is recurrent")
+    need_full_attention(model.config)
     is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
     need(
         is_sdpa and getattr(model, "_supports_attention_backend", False),
         "its attention takes no mask of ours",
     )
-    need_full_attention(model.config)
     prefixes, continuations = [(1, 2, 3), (1, 2, 3), (3,)], [(2, 1), (0, 3, 2), (1, 1)]
 
     def hidden(inputs: dict[str, Tensor], positions: Tensor) -> list[Tensor]:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from scipy.stats import pearsonr, spearmanr
 from torch import Tensor
-from torchmetrics import MeanMetric
-from torchmetrics.functional import pearson_corrcoef, spearman_corrcoef
 from torchmetrics.functional.classification import binary_calibration_error
 
 from lit_rlhf.functional.losses import best_of_n_loss, pairwise_loss
@@ -64,23 +63,15 @@ def label_scale(labels: Sequence[Label]) -> tuple[float, float]:
     return float(mean), float(std)
 
 
-def _mean(values: Tensor) -> float:
-    metric = MeanMetric(
-        sync_on_compute=False, nan_strategy="disable"
-    )  # the rows of all ranks are already here
-    metric.update(values.float())
-    return float(metric.compute())
-
-
 def _share_positive(margins: Tensor) -> float:
     """A tie counts as half right, which is what guessing would score."""
-    return _mean((margins.sign() + 1) / 2)
+    return float((margins.sign().float().mean() + 1) / 2)
 
 
 def label_metrics(labels: Sequence[EncodedLabel], rewards: Sequence[Tensor]) -> dict[str, float]:
     """Loss and agreement with the labels, each beside what the responses' length alone achieves."""
     judged = list(zip(labels, rewards, strict=True))
-    metrics = {"loss": _mean(torch.stack([label.loss(reward) for label, reward in judged]))}
+    metrics = {"loss": float(torch.stack([label.loss(reward) for label, reward in judged]).float().mean())}
     lengths = [torch.tensor([float(len(text)) for text in each.label.responses]) for each in labels]
     kind = labels[0].label.kind
 
@@ -104,10 +95,8 @@ def label_metrics(labels: Sequence[EncodedLabel], rewards: Sequence[Tensor]) -> 
         for prefix, scores in (("", rewards), ("length_", lengths)):
             predicted = torch.stack([each[0] if kind == "rating" else each[1] - each[0] for each in scores])
             if len(predicted.unique()) > 1 and len(targets.unique()) > 1:  # otherwise there is no correlation
-                pair = [
-                    (each.double() - each.double().mean()) / each.double().std()
-                    for each in (predicted, targets)
-                ]
-                metrics[f"{prefix}pearson"] = float(pearson_corrcoef(*pair))
-                metrics[f"{prefix}spearman"] = float(spearman_corrcoef(*pair))
+                metrics[f"{prefix}pearson"] = float(pearsonr(predicted.double(), targets.double()).statistic)
+                metrics[f"{prefix}spearman"] = float(
+                    spearmanr(predicted.double(), targets.double()).statistic
+                )
     return metrics

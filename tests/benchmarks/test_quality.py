@@ -43,7 +43,7 @@ def test_compression_trains_on_no_reference_and_no_held_out_sentence():
     assert sorted(row["text"] for row in train + held_out) == [row["text"] for row in rows]
 
 
-def test_pair_is_split_by_prompt_and_only_its_best_replies_warm_start():
+def test_pair_is_split_by_prompt_and_only_its_best_replies_fine_tune():
     with Path("pair.csv").open("w", newline="") as file:
         replies = ["high\n1", " high 2", "medium", "low", "", "low", "low", "low", "topic"]
         csv.writer(file).writerows([f"prompt {n}", *replies] for n in range(100))
@@ -62,11 +62,11 @@ def test_a_gap_counts_only_beyond_the_larger_spread():
     assert verdict([2.0], [1.0]) == "+1.000"
 
 
-def test_modes_are_set_against_the_warm_start_and_bandits_against_fixed_weights():
+def test_modes_are_set_against_sft_and_bandits_against_fixed_weights():
     def runs(*values):
         return [defaultdict(lambda value=value: value) for value in values]
 
-    results = {"warm start": runs(0.1, 0.2), "weighted": runs(0.5, 0.6), "bandit": runs(0.3, 0.4)}
+    results = {"SFT": runs(0.1, 0.2), "weighted": runs(0.5, 0.6), "bandit": runs(0.3, 0.4)}
     lines = [line.split("|")[1:3] for line in dynaopt.report(results, "mean").splitlines() if "(" in line]
     assert [[cell.strip() for cell in line] for line in lines] == [
         ["weighted", "+0.400 (better)"],

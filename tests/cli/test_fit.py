@@ -192,7 +192,7 @@ def test_markup_and_escape_codes_in_a_prompt_stay_text(toy, capsys):
         ("--module DPO", "module must be"),
         ("--model.lr -1", "lr must be at least 0"),
         ("--model.lr fast", "model.lr"),
-        ("--model.temperature 0", "temperature must be a finite number"),
+        ("--model.temperature 0", "temperature must be above 0"),
         ("--model.temperature .nan", "temperature must be a finite number"),
         ("--model.minibatches 9", "minibatches is 9"),
         ("--model.max_new_tokens 64", "exceed the 64 tokens"),

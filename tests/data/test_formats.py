@@ -198,7 +198,6 @@ BROKEN = [
     ("a.csv", 'prompt,id\n"a\na",1\nb,2,3\nc,4\n', "line 4: the row has 3 cells, but the table has 2"),
     ("a.csv", 'prompt,id\na,1\n"b"b,2\nc,4\n', "line 3: the row has a quote that is not closed"),
     ("a.csv", "prompt,id\na,1\n,2\nc,4\n", "line 3: field 'prompt' is empty"),
-    ("a.csv", "prompt,id\né,1\nb,".encode() + b"\xff\nc,4\n", "line 3: field 'id' holds bytes that are not"),
 ]
 
 
@@ -226,7 +225,7 @@ def test_a_broken_row_is_named_or_counted(saved, name, content, message):
         ("a.csv", b"PK\x03\x04\x14\x00", "Save the sheet as CSV"),
         ("a.txt", b"one\ntwo is long enough\x00\n", "line 2: holds a zero byte"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
-        ("a.txt.gz", gzip.compress(b"a prompt\n" * 50)[:-10], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(b"a prompt\n" * 50, mtime=0)[:-10], "damaged gzip"),
         ("a.parquet", b"PAR1 cut short", "not a valid Parquet file"),
         ("a.jsonl", "{bad\n{worse\n", "No row can be used.*line 1"),
     ],

@@ -168,7 +168,7 @@ def test_neither_position_nor_length_gives_the_shipped_labels_away():
         ({"file_options": {"decimal": "x"}}, "decimal must be"),
         ({"columns": "prompt=a"}, "must be a mapping"),
         ({"columns": {"prompt:a": None}}, "no key 'prompt:a'"),
-        ({"convert": 3}, "must name a function"),
+        ({"convert": 3}, "convert must be text or callable"),
     ],
 )
 def test_options_are_checked_before_any_file_is_opened(options, message):

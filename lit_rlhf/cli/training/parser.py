@@ -19,6 +19,11 @@ _SYNONYMS = {
 }
 
 
+def _user_error_behind(error: BaseException | None) -> UserError | None:
+    """jsonargparse buries it in a list of the types that it tried."""
+    return error if error is None or isinstance(error, UserError) else _user_error_behind(error.__cause__)
+
+
 class Parser(LightningArgumentParser):
     instantiate_classes = LightningArgumentParser.instantiate  # Lightning still calls the deprecated name
 
@@ -27,12 +32,9 @@ class Parser(LightningArgumentParser):
         return super().add_class_arguments(theclass, *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        lines, cause = message.replace("Parser key ", "").strip().splitlines(), ex
-        while cause is not None and not isinstance(cause, UserError):
-            cause = cause.__cause__  # type: ignore[assignment]
-        if cause is not None:  # a callback's or a logger's own parser has already said it
-            message = str(cause) if isinstance(cause, _Placed) else f"{lines[0]} {cause}"
-            raise _Placed(message) from ex
+        lines = message.replace("Parser key ", "").strip().splitlines()
+        if cause := _user_error_behind(ex):  # a callback's or a logger's own parser has already said it
+            raise _Placed(str(cause) if isinstance(cause, _Placed) else f"{lines[0]} {cause}") from ex
         if isinstance(ex, KeyError):  # it quotes the group and the key
             raise UserError(self._unknown(".".join(message.split("'")[1::2]))) from ex
         if message.startswith("unrecognized arguments: --"):

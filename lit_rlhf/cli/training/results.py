@@ -49,7 +49,7 @@ def write_test(
     # A reward model scores several responses a row. They are not independent, so the row counts once.
     groups = [list(group) for _, group in groupby(rows, key=lambda row: row["group"])]
     estimates = summarize(_numbers(group) for group in groups)
-    if "perplexity" in evaluation.metrics:  # a warm start has no reward: its rows carry a log-probability
+    if "perplexity" in evaluation.metrics:  # SFT has no reward: its rows carry a log-probability
         estimates.pop("reward", None)
     summary = {
         "format_version": FORMAT_VERSION,

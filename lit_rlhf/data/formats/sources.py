@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_rlhf.common import UserError, first_line, is_hub_name, require
 from lit_rlhf.data.formats import columnar
-from lit_rlhf.data.formats.decoding import decode, refuse_undecoded, split_lines, unpack
+from lit_rlhf.data.formats.decoding import decode, split_lines, unpack
 from lit_rlhf.data.formats.delimited import delimited_rows, is_table
 from lit_rlhf.data.formats.json_text import json_rows, starts_with_json_object
 from lit_rlhf.data.options import FORMATS, FileOptions
@@ -141,8 +141,6 @@ def _file_table(data: bytes, name: str, file_name: str, options: FileOptions, ex
         table.format, table.rows = "text", _text_rows(text, table)
     else:
         table.rows = delimited_rows(text, table, options, expected, "\t" if file_format == "tsv" else ",")
-    if not text.isascii() and re.search("[\udc80-\udcff]", text):  # bytes that were not UTF-8
-        table.rows = refuse_undecoded(table.rows)
     return table
 
 

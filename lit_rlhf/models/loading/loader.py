@@ -72,7 +72,8 @@ class Loader:
             )
             return replace(opened, plain=True)
         if opened.adapter is not None:  # a critic's adapter may have any shape
-            require_continuable(opened.adapter, self.lora if part == "model" else {}, opened.name)
+            wanted = self.lora if part == "model" and checkpoint is None else {}
+            require_continuable(opened.adapter, wanted, opened.name)
         return replace(opened, lora=self.lora)
 
     def with_base(self, stored: Pretrained, name: str) -> Pretrained:
