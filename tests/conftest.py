@@ -1,10 +1,12 @@
 import os
+import sys
 import warnings
 from pathlib import Path
 
 # Before any library reads them. One thread a process, as tests run in parallel.
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8")  # without which cuBLAS cannot repeat its results
 os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), TORCH_CPP_LOG_LEVEL="ERROR")
 
 from unittest.mock import patch
@@ -51,10 +53,14 @@ def peft():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test works in its own folder, and leaves no seed or warning filter behind."""
+    """Each test works in its own folder, and leaves no seed, warning filter or import from that folder behind."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
     environment = dict(os.environ)
     with warnings.catch_warnings():
         yield
     for name in set(os.environ) - set(environment) - {"PYTEST_CURRENT_TEST"}:
         del os.environ[name]
+    for file in tmp_path.rglob("*.py"):
+        if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+            del sys.modules[file.stem]

@@ -18,6 +18,8 @@ import yaml
 
 from lit_rlhf import cli
 from lit_rlhf.callbacks import ReportCallback, RunFolder
+from lit_rlhf.run.checkpoint import read_checkpoint
+from lit_rlhf.training.sharded import read_shards
 
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _PORTS = cycle(range(15_000 + 500 * (_WORKER % 32), 15_500 + 500 * (_WORKER % 32)))
@@ -138,13 +140,14 @@ def _rank_main(function, arguments, folder, environment, output):
 class Job:
     """`function(*arguments)` on `ranks` new processes, started the way a cluster starts them."""
 
-    def __init__(self, function, *arguments, ranks=1, **environment):
+    def __init__(self, function, *arguments, ranks=1, per_node=None, **environment):
         port = free_port()
         self.outputs = [Path.cwd() / f"rank{rank}-{port}.out" for rank in range(ranks)]
         self.processes = []
         for rank, output in enumerate(self.outputs):
             cluster = {
-                "LOCAL_RANK": rank,
+                "LOCAL_RANK": rank % (per_node or ranks),
+                "NODE_RANK": rank // (per_node or ranks),
                 "WORLD_SIZE": ranks,
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": port,
@@ -194,7 +197,9 @@ def cli_job(strategy, *arguments, **environment):
 
 
 def load(path):
-    return torch.load(path, weights_only=True)
+    if Path(path).is_dir():
+        return read_shards(read_checkpoint(path), None)
+    return torch.load(path, weights_only=True, map_location="cpu")
 
 
 def untimed(rows):

@@ -1,18 +1,23 @@
 """What the ranks of the distributed tests run. Each leaves what it found in a file."""
 
 import os
+import signal
 import time
+from pathlib import Path
 
 import lightning
 import torch
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
 import lit_rlhf
 from lit_rlhf import FSDP2Strategy, LabelDataModule, PPOPolicy, PromptDataModule, SupervisedPolicy
 from lit_rlhf.models import decoding
 from lit_rlhf.models.layers import blocks
 from lit_rlhf.models.sharding import local, placed_like
+from lit_rlhf.run import checkpoint
+from lit_rlhf.training import sharded
 from tests import tiny
-from tests.harness import Gradients, fit, kept_in
+from tests.harness import Gradients, cli_main, fit, kept_in
 
 
 def on(strategy):
@@ -153,3 +158,39 @@ def not_a_number(completions):
 def seeded_by_rank(folder):
     lightning.seed_everything(rank())
     fit(SupervisedPolicy(folder), PromptDataModule(tiny.demonstrations(4)), max_steps=1, **on("ddp"))
+
+
+def killed_in_a_save(moment, *arguments):
+    """Rank 0 dies in its second save: with the shards written, or with them moved beside the old ones too."""
+    owner, name = (
+        (sharded, "write_checkpoint") if moment == "before the index" else (checkpoint, "sync_folder")
+    )
+    original = getattr(owner, name)
+
+    def dying(*given):
+        if Path("torn/metrics.jsonl").read_text().count("\n") > 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(*given)
+
+    setattr(owner, name, dying)
+    cli_main(*arguments)
+
+
+def collective_dtypes(folder):
+    found = {"gathered": set(), "reduced": set()}
+
+    class Watcher(lightning.Callback):
+        def on_train_start(self, trainer, module):
+            layer = blocks(module.actor)[0].mlp.up_proj
+            layer.register_forward_pre_hook(lambda layer, _: found["gathered"].add(layer.weight.dtype))
+
+    original = _fsdp_collectives.DefaultReduceScatter.__call__
+
+    def noting(self, output_tensor, input_tensor, *others, **options):
+        found["reduced"].add(input_tensor.dtype)
+        return original(self, output_tensor, input_tensor, *others, **options)
+
+    _fsdp_collectives.DefaultReduceScatter.__call__ = noting
+    module, data = SupervisedPolicy(folder), PromptDataModule(tiny.demonstrations(4), val_size=0)
+    fit(module, data, Watcher(), max_steps=1, precision="bf16-mixed", **on("fsdp"))
+    torch.save(found | {"held": {each.dtype for each in module.parameters()}}, f"dtypes{rank()}.pt")

@@ -58,7 +58,7 @@ def test_imports_point_one_way():
             assert top != "lightning" or LAYERS.index(folder) > LAYERS.index("rewards"), (
                 f"{path} imports {name}"
             )
-            is_collective = re.match(r"torch\.distributed($|\.(?!tensor|fsdp|device_mesh))", name)
+            is_collective = re.match(r"torch\.distributed($|\.(?!tensor|fsdp|device_mesh|checkpoint))", name)
             assert not is_collective or path.name == "ranks.py", f"{path} may call a collective"
 
 
@@ -79,9 +79,13 @@ def test_help_and_inspect_do_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+RECIPES = sorted(path for path in (ROOT / "configs").rglob("*.yaml") if path.parent.name != "overlays")
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: path.stem)
 def test_a_recipe_parses_reads_its_data_and_leaves_room_for_the_users(path):
-    cli = TrainingCLI(make_plan(["fit", "--config", path.stem]))
+    flags = ["--trainer.accelerator=cpu", "--trainer.devices=1"]
+    cli = TrainingCLI(make_plan(["fit", "--config", str(path.relative_to(ROOT / "configs")), *flags]))
     cli.datamodule.setup()
     assert len(cli.datamodule.splits["train"]) > len(cli.datamodule.splits["val"]) > 0
     config = yaml.safe_load(path.read_text())

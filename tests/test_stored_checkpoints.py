@@ -1,7 +1,8 @@
 """The promise that every later release resumes a checkpoint of an earlier format.
 
 stored/format_N holds a checkpoint of each module from the middle of a tiny run, what that run began with, and what
-it went on to log. `python -m tests.test_stored_checkpoints` records those that the current format lacks.
+it went on to log. Format 2's are written by two FSDP ranks.
+`python -m tests.test_stored_checkpoints` records those that the current format lacks.
 `--replace` records that format's afresh, which is right only before its first release.
 """
 
@@ -9,6 +10,7 @@ import argparse
 import json
 import shutil
 from contextlib import chdir
+from itertools import product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -16,9 +18,9 @@ import pytest
 import torch
 
 import lit_rlhf
-from lit_rlhf.run.checkpoint import FORMAT_VERSION
+from lit_rlhf.run.checkpoint import FORMAT_VERSION, INDEX
 from tests import tiny
-from tests.harness import load, read_rows, run_cli, write_config, write_rows
+from tests.harness import cli_job, load, read_rows, run_cli, write_config, write_rows
 from tests.surface import MODULES
 
 STORED = Path(__file__).with_name("stored")
@@ -61,12 +63,12 @@ def later_metrics(run):
     return {f"{name} at {row['step']}": row[name] for row in rows for name in COMPARED if name in row}
 
 
-def test_every_module_is_stored_in_every_format():
+def test_every_format_is_stored_and_the_newest_with_every_module():
+    """A module that is newer than a format was never written in it."""
     for version in range(1, FORMAT_VERSION + 1):
         found = [load(path)["lit_rlhf"] for path in (STORED / f"format_{version}").glob("*.ckpt")]
-        assert {(each["module"], each["format_version"]) for each in found} == {
-            (m, version) for m in MODULES
-        }, "Record the current format with: python -m tests.test_stored_checkpoints"
+        assert {each["format_version"] for each in found} == {version}
+    assert {each["module"] for each in found} == set(MODULES), "Run python -m tests.test_stored_checkpoints"
 
 
 @every_checkpoint
@@ -85,7 +87,8 @@ def test_it_loads_with_nothing_beside_it_but_an_adapters_base(path):
     checkpoint = load(path)
     if (options := checkpoint["hyper_parameters"]).get("lora"):
         shutil.copytree(path.with_name(options["pretrained"]), options["pretrained"])
-    module = getattr(lit_rlhf, checkpoint["lit_rlhf"]["module"]).load_from_checkpoint(shutil.copy(path, "."))
+    copy = (shutil.copytree if path.is_dir() else shutil.copy)(path, path.name)
+    module = getattr(lit_rlhf, checkpoint["lit_rlhf"]["module"]).load_from_checkpoint(copy)
     torch.testing.assert_close(module.cpu().state_dict(), checkpoint["state_dict"], rtol=0, atol=0)
     assert not any(
         Path(each["location"]).is_absolute() for each in checkpoint["lit_rlhf"]["sources"].values()
@@ -120,12 +123,12 @@ def record(name, target):
             data={"path": data, "batch_size": 4, "val_size": 2},
             trainer={"max_steps": STEPS, "accelerator": "cpu", "callbacks": callbacks},
         )
-        run_cli("fit", "--config", config, "--run_dir", "run")
-        path = target / f"{name}.ckpt"
-        torch.save(relative(load(f"run/step_{SAVED_AT}.ckpt"), Path.cwd()), path)
+        cli_job("fsdp", "fit", "--config", config, "--run_dir", "run").succeed()
+        path = shutil.copytree(f"run/step_{SAVED_AT}.ckpt", target / f"{name}.ckpt")
+        torch.save(relative(load(path / INDEX), Path.cwd()), path / INDEX)
         path.with_suffix(".json").write_text(json.dumps(later_metrics("run"), indent=2) + "\n")
-        for place in (Path.cwd(), STORED.parents[1]):
-            assert bytes(place) not in path.read_bytes(), f"{path} names {place}."
+        for place, file in product((Path.cwd(), STORED.parents[1]), filter(Path.is_file, path.rglob("*"))):
+            assert bytes(place) not in file.read_bytes(), f"{file} names {place}."
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Tunable(Protocol):
     lora: dict[str, Any] | None
     sources: Sources
     needs_responses: bool
+    sharded: bool
 
     @property
     def data(self) -> Any: ...

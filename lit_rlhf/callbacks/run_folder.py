@@ -17,7 +17,6 @@ from lit_rlhf.common import (
     Whole,
     check_options,
     first_line,
-    link,
     require,
     write_text,
 )
@@ -26,10 +25,12 @@ from lit_rlhf.models.export import export
 from lit_rlhf.models.loading.sources import Source
 from lit_rlhf.records import Report
 from lit_rlhf.run import runs
+from lit_rlhf.run.checkpoint import link_checkpoint
 from lit_rlhf.run.journal import sample_row
 from lit_rlhf.run.signals import Interrupted, StopSignals
 from lit_rlhf.run.store import RunStore
 from lit_rlhf.training.loop import dump_checkpoint
+from lit_rlhf.training.plugins import save_checkpoint
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
 log = logging.getLogger("lit_rlhf")
@@ -139,7 +140,7 @@ class RunFolder(Checkpoint, ReportCallback):
                 log.info(note)
             if has_best and scoring_changed:
                 has_best, name = False, f"best_step_{state['best_step']}.ckpt"
-                link(self.store.folder / runs.BEST, self.store.folder / name)
+                link_checkpoint(self.store.folder / runs.BEST, self.store.folder / name)
                 log.info(f"val/score is now measured with other options. The best so far is kept as {name}.")
             self._loggers = [each for each in trainer.loggers if isinstance(each, RunLogger)]
             for logger in self._loggers:
@@ -182,7 +183,10 @@ class RunFolder(Checkpoint, ReportCallback):
                 self.best_step = step
             checkpoint = dump_checkpoint(trainer)
             names = self._kept + ([runs.BEST] if self.best_step == step else [])
-            self._ranks.on_first(lambda: self.store.save(checkpoint, names))
+            assert self.path is not None
+            self._ranks.on_first(lambda: self.store.sync())
+            save_checkpoint(checkpoint, self.path / runs.LAST, self._ranks, sharded=module.sharded)
+            self._ranks.on_first(lambda: self.store.keep_last_as(names))
             self._saved_at, self._saved = time.monotonic(), self.state_dict()
         if any(signals):
             if trainer.is_global_zero:

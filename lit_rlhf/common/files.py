@@ -25,29 +25,51 @@ def explaining_failure(path: Path) -> Iterator[None]:
         raise UserError(f"Cannot write {path}: {cause}.{advice}") from error
 
 
-def _partial(path: Path) -> Path:
+def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def _renaming(path: Path) -> Iterator[Path]:
     """Yield a temporary name beside `path`, and move it into place once it is complete."""
-    partial = _partial(path)
+    partial = partial_name(path)
     with explaining_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         # A leftover may be a hard link to a good file, so it is removed, never written into.
-        partial.unlink(missing_ok=True)
+        remove(partial)
         try:
             yield partial
-            partial.replace(path)
+            swap_in(partial, path)
         finally:
-            partial.unlink(missing_ok=True)
-    with suppress(OSError):  # not every file system can sync a folder
-        folder = os.open(path.parent, os.O_RDONLY)
+            remove(partial)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    with suppress(OSError):  # not every file system can
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def swap_in(partial: Path, path: Path) -> None:
+    """A file replaces a file in one step. A folder takes two, between which `path` is beside it as `.NAME.old`."""
+    old = path.with_name(f".{path.name}.old")
+    if path.exists() and (path.is_dir() or partial.is_dir()):
+        remove(old)
+        path.rename(old)
+    partial.replace(path)
+    remove(old)
 
 
 @contextmanager
@@ -68,28 +90,22 @@ def write_text(path: Path, text: str) -> Path:
 def link(source: Path, path: Path) -> None:
     """Make `path` a second name of `source`, or a copy where the file system has no hard links."""
     with _renaming(path) as partial:
-        try:
-            partial.hardlink_to(source)
-        except OSError:
-            shutil.copyfile(source, partial)
+        link_or_copy(source, partial)
+
+
+def link_or_copy(source: str | Path, path: str | Path) -> None:
+    try:
+        os.link(source, path)
+    except OSError:
+        shutil.copyfile(source, path)
 
 
 @contextmanager
 def replacing_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `path` when it is complete."""
-    partial, old = _partial(path), path.with_name(f".{path.name}.old")
-    with explaining_failure(path):
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir(parents=True)
-        try:
-            yield partial
-            if path.exists():
-                path.rename(old)
-            partial.rename(path)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+    with _renaming(path) as partial:
+        partial.mkdir()
+        yield partial
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, StaticLayer
 
+from lit_rlhf.fast.attention import CACHE
 from lit_rlhf.fast.head import ModelOutput
 from lit_rlhf.fast.packing import additive_mask
 
@@ -23,8 +24,8 @@ def step(
         input_ids=tokens[:, None],
         position_ids=positions[:, None],
         attention_mask=additive_mask(visible[:, None], model),
-        cache=cache,
         use_cache=True,
+        **{CACHE: cache},
     )[0][:, -1]
     return hidden, model.get_output_embeddings()(hidden)
 
@@ -34,7 +35,7 @@ def _bucket(size: int) -> int:
 
 
 class StaticSteps:
-    """A step function, and the caches that it runs on. These last, as a CUDA graph needs fixed addresses."""
+    """A step function, and the caches that it runs on. These last a rollout, as a CUDA graph needs fixed addresses."""
 
     def __init__(self, run: Callable[..., tuple[Tensor, Tensor]] = step) -> None:
         self.run = run
@@ -45,6 +46,9 @@ class StaticSteps:
         mode = "reduce-overhead" if device.type == "cuda" else None
         run = torch.compile(step, mode=mode, dynamic=False)
         return cls(torch._dynamo.config.patch(recompile_limit=_MAX_SIZES)(run))
+
+    def release(self) -> None:
+        self._caches.clear()
 
     def filled(self, source: Any, rows: Tensor, length: int) -> Cache:
         """A cache of `length` slots that holds these rows of `source`."""

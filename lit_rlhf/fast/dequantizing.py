@@ -25,6 +25,8 @@ def dequantized(weight: Any, dtype: torch.dtype) -> Tensor:
     """The weight [out, in] in floating point."""
     from bitsandbytes import functional
 
+    if weight.dtype == torch.int8 and dtype != torch.float32:  # bitsandbytes would go through fp32
+        return weight.data.to(dtype) * (weight.SCB.to(weight.device) / 127).to(dtype)[:, None]
     if weight.dtype == torch.int8:
         return functional.int8_vectorwise_dequant(weight.data, weight.SCB.to(weight.device)).to(dtype)
     # The CPU's kernel adds a leading axis to some shapes.

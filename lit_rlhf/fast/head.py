@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rlhf.common import require
+from lit_rlhf.fast.attention import CACHE
 from lit_rlhf.fast.fused_head import fused_logprobs
 from lit_rlhf.fast.switch import is_enabled, need, takes
 from lit_rlhf.functional.logprobs import logprobs_from_logits
@@ -37,7 +38,7 @@ def run_model(
         output = model(**inputs)
     require(picked, f"{type(model).__name__} does not call its LM head as a module, and is not supported.")
     chosen = None if not logits else output.logits[0] if narrows else pick(output.logits)
-    return ModelOutput(picked[0], chosen, getattr(output, "cache", None))
+    return ModelOutput(picked[0], chosen, getattr(output, CACHE, None))
 
 
 def _bias(model: Any) -> Tensor | None:

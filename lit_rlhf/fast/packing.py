@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from lit_rlhf.fast.attention import skip_padding_check, unmasked
 from lit_rlhf.fast.switch import need, takes, trial
-from lit_rlhf.functional.padding import Ids, padded_inputs
+from lit_rlhf.functional.padding import Ids, padded_inputs, upload
 
 # Attention costs the square of a row's width, so rows are filled only to where that is still negligible.
 _ROW_WIDTH = 192
 # At this width attention takes about as long as the rest of a layer.
 _ATTENTION_BREAK_EVEN = 2000
 # A mask rules out flash attention, so packing must save at least this share of the tokens.
-_MIN_SAVING = 0.08
+_MIN_SAVING, _MIN_SAVING_ON_DEVICE = 0.08, 0.3
 
 
 class ModelInputs(NamedTuple):
@@ -42,7 +43,7 @@ def padded(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.
         for index, (row, prefix) in enumerate(zip(rows, prefixes, strict=True))
         for position in range(len(prefix) - 1, len(row))
     ]
-    return ModelInputs(padded_inputs(rows, device), torch.tensor(positions, device=device))
+    return ModelInputs(padded_inputs(rows, device), upload(torch.tensor(positions), device))
 
 
 def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Packing:
@@ -106,12 +107,12 @@ def _packed(
                     (token, position, group, member) for position, token in enumerate(rest, len(prefix))
                 ]
         table[row, : len(tokens)] = torch.tensor(tokens)
-    ids, position_ids, group_of, sequence_of = table.to(device).permute(2, 0, 1).contiguous()
+    ids, position_ids, group_of, sequence_of = upload(table, device).permute(2, 0, 1).contiguous()
     related = (sequence_of[:, None, :] == -1) | (sequence_of[:, None, :] == sequence_of[:, :, None])
     visible = (related & (group_of[:, None, :] == group_of[:, :, None])).tril()
     inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": additive_mask(visible, model)}
     return ModelInputs(
-        inputs, torch.tensor([position for each in wanted for position in each], device=device)
+        inputs, upload(torch.tensor([position for each in wanted for position in each]), device)
     )
 
 
@@ -120,14 +121,22 @@ class Packer:
 
     def __init__(self, model: Any) -> None:
         self.fits = takes(model, "sequence packing", lambda: _check_packing(model))
+        self.plain_layers = self.fits
+        self.needs_no_mask = takes(
+            model, "attention without a mask", lambda: _check_unmasked(model, self.plain_layers)
+        )
 
     def __call__(self, model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> ModelInputs:
         if self.fits:
             packing = _arrange(prefixes, continuations)
             longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
-            if len(packing.rows) * packing.width <= (1 - _MIN_SAVING) * len(prefixes) * longest:
+            saving = _MIN_SAVING if model.device.type == "cpu" else _MIN_SAVING_ON_DEVICE
+            if len(packing.rows) * packing.width <= (1 - saving) * len(prefixes) * longest:
                 return _packed(model, prefixes, continuations, packing)
-        return padded(prefixes, continuations, model.device)
+        inputs, positions = padded(prefixes, continuations, model.device)
+        return ModelInputs(
+            unmasked(inputs, plain_layers=self.plain_layers) if self.needs_no_mask else inputs, positions
+        )
 
 
 def need_full_attention(config: Any) -> None:
@@ -149,10 +158,20 @@ def _check_packing(model: Any) -> None:
     )
     prefixes, continuations = [(1, 2, 3), (1, 2, 3), (3,)], [(2, 1), (0, 3, 2), (1, 1)]
 
-    def hidden(inputs: dict[str, Tensor], positions: Tensor) -> list[Tensor]:
-        return [model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)[positions]]
-
     trial(
-        lambda: hidden(*_packed(model, prefixes, continuations, Packing([[[0, 1], [2]]], 11))),
-        lambda: hidden(*padded(prefixes, continuations, model.device)),
+        lambda: _hidden(model, *_packed(model, prefixes, continuations, Packing([[[0, 1], [2]]], 11))),
+        lambda: _hidden(model, *padded(prefixes, continuations, model.device)),
     )
+
+
+def _check_unmasked(model: Any, plain_layers: bool) -> None:
+    skip_padding_check(model)
+    inputs, positions = padded([(1, 2, 3), (3,)], [(2, 1), ()], model.device)
+    trial(
+        lambda: _hidden(model, unmasked(inputs, plain_layers=plain_layers), positions),
+        lambda: _hidden(model, inputs, positions),
+    )
+
+
+def _hidden(model: Any, inputs: dict[str, Tensor], positions: Tensor) -> list[Tensor]:
+    return [model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)[positions]]

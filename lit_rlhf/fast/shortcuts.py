@@ -20,6 +20,11 @@ def last_mlp_only_at(last: nn.Module, positions: Tensor) -> Iterator[None]:
     if not isinstance(mlp := getattr(last, "mlp", None), nn.Module) or "forward" in vars(last):
         yield
         return
+    if (
+        not positions.is_cpu
+    ):  # finding the distinct ones would wait for the device, which costs more than it saves
+        yield
+        return
     positions, shapes = positions.unique(), []
 
     def pick(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:

@@ -28,6 +28,11 @@ class FastPaths:
     enabled: bool = True
     said: set[str] = field(default_factory=set)
 
+    def say_once(self, message: str, level: int = logging.INFO) -> None:
+        if message not in self.said:
+            self.said.add(message)
+            log.log(level, message)
+
 
 def is_enabled(model: Any) -> bool:
     return model.fast_paths.enabled
@@ -43,9 +48,7 @@ def fits(model: Any, path: str, check: Callable[[], None]) -> bool:
     try:
         check()
     except Unfit as reason:
-        if (message := f"{type(model).__name__} runs without {path}: {reason}.") not in model.fast_paths.said:
-            model.fast_paths.said.add(message)
-            log.info(message)
+        model.fast_paths.say_once(f"{type(model).__name__} runs without {path}: {reason}.")
         return False
     return True
 

@@ -15,9 +15,24 @@ def pad_right(rows: Sequence[Ids], value: int = 0) -> Tensor:
     return pad_sequence(tensors, batch_first=True, padding_value=value)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would first wait for all the work that is queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def places_in(mask: Tensor, device: torch.device) -> Tensor:
+    """The flat positions [M] at which a mask on the CPU holds. Indexing by the mask would wait for the device."""
+    return upload(mask.flatten().nonzero()[:, 0], device)
+
+
+def spread(flat: Tensor, places: Tensor, shape: torch.Size) -> Tensor:
+    """flat [M, …] at its flat `places` [M] in a tensor of zeros [N, T, …]."""
+    return flat.new_zeros(*shape, *flat.shape[1:]).index_put((places // shape[1], places % shape[1]), flat)
+
+
 def padded_inputs(rows: Sequence[Ids], device: torch.device, pad_id: int | None = 0) -> dict[str, Tensor]:
     mask = pad_right([[1] * len(row) for row in rows])
-    return {"input_ids": pad_right(rows, pad_id or 0).to(device), "attention_mask": mask.to(device)}
+    return {"input_ids": upload(pad_right(rows, pad_id or 0), device), "attention_mask": upload(mask, device)}
 
 
 def stack_rows(parts: Sequence[Tensor]) -> Tensor:

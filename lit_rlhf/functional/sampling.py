@@ -24,9 +24,16 @@ def seeded_uniforms(seeds: Sequence[int | None], width: int) -> Tensor:
     return torch.from_numpy(rows)
 
 
+def _running_sum(weights: Tensor) -> Tensor:
+    """Of weights [N, V] below a few hundred. On a GPU, cumsum is deterministic only for integers."""
+    if weights.is_cpu or not torch.are_deterministic_algorithms_enabled():
+        return weights.cumsum(1)
+    return (weights * 2.0**40).long().cumsum(1).to(weights.dtype) * 2.0**-40
+
+
 def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """The first index [N, 1] whose running sum reaches u × total, and how far into it u falls, in (0, 1]."""
-    running = weights.cumsum(1)
+    running = _running_sum(weights)
     target = uniforms * running[:, -1:]
     index = torch.searchsorted(running, target).clamp_(max=weights.shape[1] - 1)
     inside = 1 - (running.gather(1, index) - target) / weights.gather(1, index)
@@ -55,7 +62,7 @@ def restrict(weights: Tensor, top_k: int | None, top_p: float | None) -> Tensor:
         weights = weights * (weights >= weights.topk(top_k).values[:, -1:])
     if top_p is not None and top_p < 1:
         ordered, order = weights.sort(descending=True)
-        before = ordered.cumsum(1) - ordered
+        before = _running_sum(ordered) - ordered
         kept = before < top_p * ordered.sum(1, keepdim=True)
         weights = weights * torch.zeros_like(kept).scatter_(1, order, kept)
     return weights

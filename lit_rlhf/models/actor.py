@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rlhf.common import Count, Positive, PositiveShare, UserError, Whole, check_options, formerly, require
+from lit_rlhf.functional.padding import places_in, spread
 from lit_rlhf.models.text import Side, chat_ids, shorten, text_ids
 from lit_rlhf.records import Prompt, transcript
 from lit_rlhf.records.rollout import ActorOutput, Rollout, TokenizedPrompt
@@ -96,14 +97,12 @@ class Actor(nn.Module, ABC):
     def forward(self, rollout: Rollout, temperature: float | None = 1.0) -> ActorOutput:
         """Score a rollout's actions. Without a temperature only the values and hidden states are computed."""
         hidden, logprobs, entropy = self._score(rollout, temperature)
-        mask = rollout.attention_mask.to(hidden.device)
-
-        def spread(flat: Tensor | None) -> Tensor:
-            if flat is None:
-                return torch.zeros_like(mask, dtype=torch.float32)
-            return flat.new_zeros(*mask.shape, *flat.shape[1:]).index_put((mask,), flat)
-
-        return ActorOutput(spread(logprobs), spread(entropy), spread(self._values(hidden)), spread(hidden))
+        places, values = places_in(rollout.attention_mask, hidden.device), self._values(hidden)
+        padded = (
+            spread(torch.zeros_like(values) if flat is None else flat, places, rollout.attention_mask.shape)
+            for flat in (logprobs, entropy, values)
+        )
+        return ActorOutput(next(padded), next(padded), next(padded), (hidden, places))
 
     def diagnostics(self, rollout: Rollout) -> dict[str, float]:
         """Metrics that only this family has."""
@@ -113,8 +112,11 @@ class Actor(nn.Module, ABC):
         """Sample through `torch.compile` from now on."""
         raise UserError("compile_decoding serves causal models only.")
 
+    def release_caches(self) -> None:
+        """Free what sampling keeps between calls, before an update needs the room."""
+
     def add_value_head(self) -> nn.Linear:
-        self.value_head = nn.Linear(self.head.in_features, 1, dtype=self.model.dtype)
+        self.value_head = nn.Linear(self.head.in_features, 1, dtype=torch.float32)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
         return self.value_head

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from lit_rlhf.common import require
+from lit_rlhf.fast.attention import CACHE
 from lit_rlhf.fast.cache import grow_in_place
 from lit_rlhf.fast.compiled import StaticDecoder, StaticSteps
 from lit_rlhf.fast.head import ModelOutput, run_model
@@ -40,12 +41,12 @@ class CachedDecoder:
     def _run(self, ids: Tensor, mask: Tensor | None) -> ModelOutput:
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        output = run_last(self.model, {**inputs, "cache": self.cache, "use_cache": True})
+        output = run_last(self.model, {**inputs, CACHE: self.cache, "use_cache": True})
         self.cache = output.cache
         return output
 
     def start(self) -> ModelOutput:
-        output = self._run(self.prompts, self.mask)
+        output = self._run(self.prompts, None if self.own_masks and not self.ragged else self.mask)
         need(self.cache is not None, "it returns none")
         grow_in_place(self.model, self.cache)
         return output
@@ -114,6 +115,10 @@ class CausalActor(TokenActor):
             "every layer and a plain linear LM head.",
         )
         self.static_steps = self.static_steps or StaticSteps.compiled(device)
+
+    def release_caches(self) -> None:
+        if self.static_steps is not None:
+            self.static_steps.release()
 
     @property
     def _packing_obstacle(self) -> str | None:

@@ -13,6 +13,7 @@ from lit_rlhf.fast.head import ModelOutput, has_linear_head, run_model, score_ac
 from lit_rlhf.fast.kernels import packed_weights
 from lit_rlhf.fast.shortcuts import sparse_tied_lookups
 from lit_rlhf.fast.switch import trial
+from lit_rlhf.functional.padding import upload
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
 from lit_rlhf.models.loading.adapting import adapter_of
@@ -89,7 +90,7 @@ class TokenActor(Actor):
             output = run_model(self.model, inputs, pick, logits=uses_head and not self.fused_head)
         if temperature is None:
             return output.hidden, None, None
-        actions = rollout.actions[rollout.attention_mask].to(output.hidden.device)
+        actions = upload(rollout.actions[rollout.attention_mask], output.hidden.device)
         return output.hidden, *score_actions(self.model, output, actions, temperature)
 
     @torch.no_grad()
@@ -103,7 +104,7 @@ class TokenActor(Actor):
             actions, mask, logprobs, values, stopped = self._decode(prompts, seeds, sampling)
         require(
             logprobs[mask].isfinite().all(),
-            "The model's outputs are NaN or infinite. If it was training, lower lr or use precision 32-true.",
+            "The model's outputs are NaN or infinite. Lower lr if it was training, and use bf16-mixed, not 16-mixed.",
         )
         lengths = mask.sum(1).tolist()
         rows = zip(prompts, actions.tolist(), lengths, strict=True)
@@ -126,7 +127,7 @@ class TokenActor(Actor):
         logprobs, values = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
         stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
         ends = torch.tensor(self.end_tokens, dtype=torch.long, device=device)
-        check_every = CPU_CHECK_EVERY if device.type == "cpu" or settings.stop else DEVICE_CHECK_EVERY
+        check_every = CPU_CHECK_EVERY if device.type == "cpu" else DEVICE_CHECK_EVERY
 
         unique, places = distinct(prompts)
         decoder = self._decoder(unique)
@@ -151,15 +152,15 @@ class TokenActor(Actor):
             actions[live, position], values[live, position] = tokens, self._values(hidden)
             mask[live, position] = ~stopped[live]
             stopped[live] |= torch.isin(tokens, ends)
-            if settings.stop and position >= settings.stop_after:
-                written = actions[live, : position + 1].tolist()
-                hits = [completes_stop_string(self.tokenizer, row, settings.stop) for row in written]
-                stopped[live] |= torch.tensor(hits, device=device)
-            if position + 1 == limit:
+            is_last, checks = position + 1 == limit, (position + 1) % check_every == 0
+            if settings.stop and (is_last or checks):
+                first = max(position // check_every * check_every, settings.stop_after)
+                lengths = self._stop_lengths(actions[live, : position + 1].tolist(), first).to(device)
+                mask[live] &= torch.arange(limit, device=device) < lengths[:, None]
+                stopped[live] |= lengths <= position + 1
+            if is_last:
                 break
-            if (position + 1) % check_every == 0 and len(going := (~stopped[live]).nonzero()[:, 0]) < len(
-                live
-            ):
+            if checks and len(going := (~stopped[live]).nonzero()[:, 0]) < len(live):
                 if len(going) == 0:
                     break
                 decoder.keep(going)
@@ -170,6 +171,18 @@ class TokenActor(Actor):
         if sampling.any_rank:
             self._idle(decoder, sampling.any_rank)
         return [each.cpu() for each in (actions, mask, logprobs, values, stopped)]
+
+    def _stop_lengths(self, rows: list[list[int]], first: int) -> Tensor:
+        """Each row's length up to its first stop string that ends at `first` or later, or more than any length."""
+
+        def length(row: list[int]) -> int:
+            ends = range(first + 1, len(row) + 1)
+            stops = (
+                end for end in ends if completes_stop_string(self.tokenizer, row[:end], self.settings.stop)
+            )
+            return next(stops, self.settings.max_new_tokens + 1)
+
+        return torch.tensor([length(row) for row in rows])
 
     def _idle(self, decoder: Decoder, any_rank: Callable[[bool], bool]) -> None:
         """Keep one row running while other ranks still need this one's shards."""

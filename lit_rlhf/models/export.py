@@ -22,6 +22,7 @@ from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.loading.sources import Source
 from lit_rlhf.models.scorer import ScorerSettings, load_scorer
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
+from lit_rlhf.run.shards import StoredTensor
 
 _CARD = """---
 library_name: {library}
@@ -33,6 +34,7 @@ tags: [lit-rlhf]
 Load it with `{call}` and `AutoTokenizer.from_pretrained(folder)`.
 {notes}
 """
+_FILE_SIZE = "5GB"
 _POLICY, _REWARD_MODEL = "A policy tuned with lit-rlhf.", "A reward model trained with lit-rlhf."
 
 
@@ -102,7 +104,7 @@ def _write(model: Any, pretrained: Pretrained, folder: Path, loader: Any, summar
     if generation_config is not None:
         # `save_pretrained` refuses the inconsistent settings that many hub models ship, so they go in after.
         model.generation_config = GenerationConfig()
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=_FILE_SIZE)
     if generation_config is not None:
         generation_config.to_json_file(folder / "generation_config.json")
     pretrained.tokenizer.save_pretrained(folder)
@@ -193,7 +195,10 @@ def _write_critic(source: Source, folder: Path) -> None:
     )
     pretrained = _plain(open_stored(checkpoint, source.location, "critic", source.trust_remote_code))
     prefix = checkpoint[KEY]["models"]["critic"]["prefix"].removesuffix("model.") + "value_head."
-    head = {name: checkpoint["state_dict"][prefix + name].clone() for name in ("weight", "bias")}
+    head = {name: checkpoint["state_dict"][prefix + name] for name in ("weight", "bias")}
+    head = {
+        name: each.whole() if isinstance(each, StoredTensor) else each.clone() for name, each in head.items()
+    }
     config = pretrained.config
     if config.is_encoder_decoder or type(config) not in AutoModelForTokenClassification._model_mapping:
         loader = actor_class(pretrained).auto_class

@@ -51,7 +51,7 @@ def build_actor(
             pretrained.config.label2id = {label: index for index, label in LABELS.items()}
     model = pretrained.load(family.auto_class, dtype, new_head=new_head)
     with quiet_transformers():
-        return family(model, pretrained.tokenizer, settings).eval()
+        return pretrained.set_attention(family(model, pretrained.tokenizer, settings)).eval()
 
 
 def require_same_actions(policy: Actor, other: Pretrained, role: str) -> None:

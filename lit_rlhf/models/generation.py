@@ -2,8 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
+
 from lit_rlhf.common import require
 from lit_rlhf.common.seeding import derive_seed
+from lit_rlhf.fast.casting import cast_weights
 from lit_rlhf.models.actor import Actor, Sampling
 from lit_rlhf.records import Prompt
 
@@ -30,6 +33,7 @@ def respond(
             None if greedy else derive_seed(seed, "respond", places[start + index], sample)
             for index, sample in rows
         ]
-        texts = actor.sample([encoded[index] for index, _ in rows], seeds, sampling).texts
+        with torch.no_grad(), cast_weights(actor):
+            texts = actor.sample([encoded[index] for index, _ in rows], seeds, sampling).texts
         for index in range(len(encoded)):
             yield texts[index * num_samples : (index + 1) * num_samples]

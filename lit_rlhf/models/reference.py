@@ -36,7 +36,7 @@ class SharedReference:
         own = [model.get_parameter(name) for name in self.weights]
         with self._restoring(own):
             for weight, tuned in zip(own, self.weights.values(), strict=True):
-                local(weight).copy_(local(placed_like(tuned, weight)))
+                local(weight).copy_(local(placed_like(tuned, weight)), non_blocking=weight.is_cuda)
             return self.policy(rollout, temperature)
 
     @staticmethod

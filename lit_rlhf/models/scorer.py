@@ -166,6 +166,5 @@ def load_scorer(
         config.problem_type = None
     model = pretrained.load(AutoModelForSequenceClassification, dtype, new_head=new_head)
     with quiet_transformers():
-        return Scorer(
-            model, pretrained.tokenizer, ScorerSettings(**pretrained.settings.get("scorer", {}))
-        ).eval()
+        scorer = Scorer(model, pretrained.tokenizer, ScorerSettings(**pretrained.settings.get("scorer", {})))
+        return pretrained.set_attention(scorer).eval()

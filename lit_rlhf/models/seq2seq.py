@@ -10,11 +10,12 @@ from transformers import AutoModelForSeq2SeqLM
 from transformers.modeling_outputs import BaseModelOutput
 
 from lit_rlhf.common import UserError, require
+from lit_rlhf.fast.attention import CACHE
 from lit_rlhf.fast.cache import grow_in_place
 from lit_rlhf.fast.head import ModelOutput
 from lit_rlhf.fast.packing import additive_mask, need_full_attention
 from lit_rlhf.fast.switch import takes
-from lit_rlhf.functional.padding import padded_inputs
+from lit_rlhf.functional.padding import padded_inputs, places_in, upload
 from lit_rlhf.models.actor import ActorSettings, distinct
 from lit_rlhf.models.decoding import Decoder, TokenActor, decoding_trial, run_last
 from lit_rlhf.models.text import context_length
@@ -62,7 +63,7 @@ class EncodedDecoder:
             "encoder_outputs": BaseModelOutput(self.states),
             "attention_mask": self.mask,
             "decoder_input_ids": tokens[:, None],
-            "cache": self.cache,
+            CACHE: self.cache,
             "use_cache": True,
         }
         self.length += 1
@@ -98,16 +99,18 @@ class Seq2SeqActor(TokenActor):
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         device = self.model.device
         prompts, places = distinct(rollout.prompts)
-        states, mask = (each.index_select(0, places.to(device)) for each in _encode(self.model, prompts))
+        states, mask = (each.index_select(0, upload(places, device)) for each in _encode(self.model, prompts))
         # The start token predicts the first action. It is never masked, even where it is also the pad token.
         shifted = torch.nn.functional.pad(rollout.actions[:, :-1], (1, 0), value=_start_token(self.model))
         inputs = {
             "encoder_outputs": BaseModelOutput(states),
             "attention_mask": mask,
-            "decoder_input_ids": shifted.to(device),
+            "decoder_input_ids": upload(shifted, device),
             "use_cache": False,
         }
-        return inputs, lambda hidden: hidden[rollout.attention_mask.to(device)]
+        return inputs, lambda hidden: hidden.flatten(0, 1).index_select(
+            0, places_in(rollout.attention_mask, device)
+        )
 
     def _response_ids(self, prompt: TokenizedPrompt, response: str) -> list[int]:
         """The tokenizer's own target, such as BART's with its BOS, short of the end that `teacher_force` adds."""

@@ -1,5 +1,6 @@
 """The base of every method: its options, its parts, and the Lightning hooks that join them."""
 
+import heapq
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch.optim import Optimizer
 from lit_rlhf.common import Count, NonNegative, Positive, Whole, as_list, check_options, delegated, require
 from lit_rlhf.common.seeding import run_seed, seed_globals
 from lit_rlhf.fast.allocator import keep_freed_memory
+from lit_rlhf.fast.attention import avoid_cudnn_attention
 from lit_rlhf.fast.recomputing import checkpoint_blocks
 from lit_rlhf.fast.switch import FastPaths
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling
@@ -33,6 +35,7 @@ from lit_rlhf.modules.released import honour_overrides, with_released_names
 from lit_rlhf.records import Batch, Evaluation, Prompt, Report
 from lit_rlhf.rollouts.collector import Collector
 from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
+from lit_rlhf.run.checkpoint import read_checkpoint
 from lit_rlhf.training import loop, preflight
 from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.checkpointing import (
@@ -42,8 +45,10 @@ from lit_rlhf.training.checkpointing import (
     require_same_weights,
 )
 from lit_rlhf.training.learner import Learner, LossTerms
+from lit_rlhf.training.memory import Workload, explaining_memory, plan_memory
 from lit_rlhf.training.optimizers import Schedule
 from lit_rlhf.training.plugins import FSDP2Strategy, install_plugins
+from lit_rlhf.training.precision import Dtypes, warn_of_precision
 from lit_rlhf.training.progress import Progress
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
@@ -110,6 +115,7 @@ class TuningModule(LightningModule, ABC):
         micro_batch_size: Count | None = None,
         micro_batch_tokens: Count | None = None,
         gradient_checkpointing: bool = False,
+        attn_implementation: str | None = None,
         fast_paths: bool = True,
         trust_remote_code: bool = False,
         val_every: Count = 50,
@@ -122,6 +128,7 @@ class TuningModule(LightningModule, ABC):
         stop: str | list[str] | None = None,
         stop_after: int | None = None,
         rollout_batch_size: Count = 128,
+        rollout_batch_tokens: Count | None = None,
         sharded_generation: bool = False,
         compile_decoding: bool = False,
     ) -> None:
@@ -141,10 +148,11 @@ class TuningModule(LightningModule, ABC):
             warmup_steps: Iterations over which the learning rate rises.
             max_grad_norm: Each network's gradient is clipped to this norm.
             micro_batch_size: Rows per backward pass on one device, for gradient accumulation. It saves memory and
-                keeps the gradient. Default: all.
+                keeps the gradient. Default: all, or on an accelerator what fits.
             micro_batch_tokens: The same as a budget of tokens, prompts and padding included. Rows of like
                 length go together.
             gradient_checkpointing: Recompute activations in the backward pass, to save memory.
+            attn_implementation: As in transformers, such as flash_attention_2 or eager. Default: sdpa.
             fast_paths: With false, every model runs as plain transformers does, without our kernels and patches.
             trust_remote_code: Run code that comes with a model.
             val_every: Iterations between validations. There is also one before the first and after the last.
@@ -158,6 +166,8 @@ class TuningModule(LightningModule, ABC):
             stop: Strings that end a response. The token that completes one stays in it.
             stop_after: Tokens to write before a stop string counts. Default: 0.
             rollout_batch_size: Responses that one device generates or scores at once.
+            rollout_batch_tokens: The same as a budget of tokens, which bounds the KV cache. Default: on an
+                accelerator, what fits.
             sharded_generation: Under FSDP, generate without ever holding the whole model. It is slower.
             compile_decoding: Compile a causal model's decoding step, which on a GPU makes it a CUDA graph.
         """
@@ -170,9 +180,10 @@ class TuningModule(LightningModule, ABC):
 
         sources = Sources(trust_remote_code, fast_paths=FastPaths(fast_paths))
         self.loader = Loader(sources, pretrained, tokenizer, revision, lora, quantize)
+        self.loader.held["attn_implementation"] = attn_implementation
         self.batcher = MicroBatcher(micro_batch_size, micro_batch_tokens)
         self.progress = Progress()
-        self.collector = Collector(self.batcher, self.progress, rollout_batch_size)
+        self.collector = Collector(self.batcher, self.progress, rollout_batch_size, rollout_batch_tokens)
         self.learner = Learner(
             self.batcher, lr, optimizer, optimizer_args or {}, schedule, warmup_steps, max_grad_norm
         )
@@ -183,6 +194,7 @@ class TuningModule(LightningModule, ABC):
         self.sharded_generation, self.compile_decoding = sharded_generation, compile_decoding
         self.seed, self.sharded, self._built, self._answered = 0, False, False, 0
         self.evaluation: Evaluation | None = None  # the latest
+        self.expected_memory: dict[str, float] = {}  # bytes on a device, by phase
         self._plain_options: dict[str, Any] = {
             "pretrained": self.pretrained,
             "tokenizer": self.loader.tokenizer_name(),
@@ -222,7 +234,9 @@ class TuningModule(LightningModule, ABC):
     def configure_sampler(self) -> Sampler:
         """Who writes the responses, in training and in validation."""
         stays_sharded = self.sharded and self.sharded_generation
-        return LocalSampler(self.actor, self.ranks, self.collector.batch_size, stays_sharded)
+        return LocalSampler(
+            self.actor, self.ranks, self.collector.batch_size, stays_sharded, self.collector.rollout_tokens
+        )
 
     def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
         """Make the networks that train, as attributes."""
@@ -238,6 +252,15 @@ class TuningModule(LightningModule, ABC):
     def _prepare(self) -> None:
         """Load the networks and the frozen models. Override it to check first what needs no model."""
         self.build()
+
+    def _workload(self) -> Workload:
+        """For the estimate of memory. The prompts with the most characters stand for the longest."""
+        longest = heapq.nlargest(8, self.data.splits["train"], key=lambda example: len(str(example.prompt)))
+        tokens = max(len(self.actor.encode(example.prompt).ids) for example in longest)
+        rows = self.data.batch_size * getattr(self, "num_samples", 1)
+        return Workload(
+            -(-rows // self.ranks.size), tokens + self.actor.settings.max_new_tokens, samples=True
+        )
 
     def _before_training(self) -> None:
         """Runs once in a run's life, before the first validation."""
@@ -274,9 +297,9 @@ class TuningModule(LightningModule, ABC):
         return bool(self.data.splits["val"]) and self.trainer.limit_val_batches != 0
 
     @property
-    def weights_dtype(self) -> torch.dtype:
-        """fp32 whatever a model's config names, unless the Trainer asks for true 16-bit weights."""
-        return torch.bfloat16 if self._trainer and self.trainer.precision == "bf16-true" else torch.float32
+    def dtypes(self) -> Dtypes:
+        """fp32 whatever a model's config names, unless the Trainer asks for less."""
+        return Dtypes.of(self.trainer.precision if self._trainer else "32-true", self.lora is not None)
 
     def build(self, open_part: Opener | None = None) -> None:
         """Load the networks, once. A Trainer does this by itself."""
@@ -284,7 +307,7 @@ class TuningModule(LightningModule, ABC):
             return
         if self.sources.fast_paths.enabled:
             keep_freed_memory()
-        self._build(open_part or self._open, self.weights_dtype)
+        self._build(open_part or self._open, self.dtypes.loaded)
         self._built, self.collector.actor = True, getattr(self, "actor", None)
         self.eval()
         if self.gradient_checkpointing:
@@ -316,16 +339,16 @@ class TuningModule(LightningModule, ABC):
     def save_pretrained(self, folder: str | Path, *, merge: bool = False) -> None:
         """Write the weights as they are now, as `export` would. `merge` folds a LoRA adapter into its base."""
         self.build()
-        model = self.checkpointer.copy_of_model(
-            self._networks(), self.state_dict(keep_vars=True), self.sources
+        weights, path = self.state_dict(keep_vars=True), Path(folder).expanduser()
+        model = self.checkpointer.copy_of_model(self._networks(), weights, self.sources, self.ranks.rank == 0)
+        self.ranks.on_first(
+            lambda: export_into(self.loader.with_base(model, self.pretrained), path, merge=merge)
         )
-        model = self.loader.with_base(model, self.pretrained)
-        self.ranks.on_first(lambda: export_into(model, Path(folder).expanduser(), merge=merge))
 
     def evaluate(self, split: str = "val", limit: int | None = None) -> Evaluation:
         """Score the first `limit` held-out rows. The same weights give the same result at any step."""
         seed_globals(self.seed, split, self.ranks.rank)
-        with torch.no_grad(), self.computing():
+        with torch.no_grad(), self.computing(), explaining_memory("validate"):
             return self._evaluate(self.data.splits[split][:limit], split)
 
     def ensure_validation(self) -> None:
@@ -364,6 +387,9 @@ class TuningModule(LightningModule, ABC):
         self.loader.device = progress.device = self.ranks.device
         preflight.check_sharding(trainer, self.sharded, self.learner.optimizer_name, self.loader.quantize)
         install_plugins(trainer.strategy)
+        self.loader.held["mapped"] = isinstance(trainer.strategy, FSDP2Strategy)
+        if self.ranks.device.type == "cuda" and self.sources.fast_paths.enabled:
+            avoid_cudnn_attention()
         if stage == "predict":
             self.ranks.gather(self.build)
             return
@@ -379,6 +405,11 @@ class TuningModule(LightningModule, ABC):
         if stage == "fit":
             preflight.check_fit(trainer, self.validates, self.learner.schedule, progress.total_steps)
             self._move_to(self.global_step)
+        if self.ranks.size > 1:
+            # A local model is known by a digest of all its weights, which a node reads once.
+            self.sources.resolved |= self.ranks.on_node(
+                lambda: {name: self.sources.resolve(name) for name in self.sources.named}
+            )
         self.ranks.gather(self._prepare)
         if self.ranks.size > 1:
             require_same_on_all_ranks(self.ranks.gather(self._identity))
@@ -392,10 +423,15 @@ class TuningModule(LightningModule, ABC):
     def configure_model(self) -> None:
         if not self._trainer:
             return
-        if isinstance(strategy := self.trainer.strategy, FSDP2Strategy) and not self.sharded:
-            for network in self.children():
-                strategy.shard(network)
-            self.sharded = True
+        self.sharded = isinstance(self.trainer.strategy, FSDP2Strategy)
+        self._place()
+        if self.trainer.state.fn != "predict":
+            work = (self._workload(), self.gradient_checkpointing, self.sharded and self.sharded_generation)
+            self.expected_memory = plan_memory(
+                self.trainer, list(self.children()), self.collector, self.learner, *work
+            )
+        if self.trainer.state.fn == "fit" and self.ranks.rank == 0:
+            warn_of_precision(self.trainer.precision, next(self.children()), self.learner.lr)
         if self.compile_decoding:
             require(
                 not self.sharded,
@@ -404,6 +440,18 @@ class TuningModule(LightningModule, ABC):
             self.actor.compile_decoding(self.ranks.device)
         if hasattr(self, "actor"):
             self.collector.actor, self.collector.sampler = self.actor, self.configure_sampler()
+
+    def _place(self) -> None:
+        """Give each network its precision, and shard it under FSDP."""
+        for network in self.children():
+            if self.sharded:
+                self.trainer.strategy.shard(network, self.dtypes)
+            else:
+                self.dtypes.hold(network)
+
+    def teardown(self, stage: str) -> None:
+        if not self.sharded:  # Lightning has moved the networks to the CPU, where `generate` would crawl
+            self.to(self.ranks.device)
 
     def configure_optimizers(self) -> Optimizer:
         return self.learner.build_optimizer(self.named_children(), may_fuse=self.sources.fast_paths.enabled)
@@ -483,21 +531,33 @@ class TuningModule(LightningModule, ABC):
             for part, (name, settings) in self._stored_models().items()
         }
 
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_dir()):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        device = args[0] if args else kwargs.pop("map_location", None)
+        kwargs.pop("weights_only", None)  # always so
+        return loop.module_from(cls, read_checkpoint(checkpoint_path), kwargs.pop("strict", None), kwargs).to(
+            device or "cpu"
+        )
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["hyper_parameters"] = dict(self.hparams)
         networks = self._networks()
         run = {"sources": self.sources.record(), "identity": self._identity(), "state": self._state()}
-        self.checkpointer.write(
-            checkpoint, type(self), networks, run, self.ranks.rank if self.sharded else None
-        )
+        self.checkpointer.write(checkpoint, type(self), networks, run)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         ours = self.checkpointer.read(checkpoint, type(self))
         self.sources.pins = self.sources.pins or ours["sources"]  # for load_from_checkpoint
         self.build(lambda part: self._open(part, checkpoint))
-        self.checkpointer.place_weights(checkpoint, self.state_dict(), self.sharded)
-        if self._trainer is not None and self.trainer.state.fn == "fit":
+        resumes = self._trainer is not None and self.trainer.state.fn == "fit"
+        if resumes:
+            require_same_weights(checkpoint["state_dict"], self.state_dict())
             require_same_run(ours["identity"], self._identity())
+        mesh = self.trainer.strategy.mesh if self.sharded else None
+        self.ranks.gather(lambda: self.checkpointer.place(checkpoint, self.state_dict(), mesh, resumes))
+        if resumes:
             checkpoint.pop("loops", None)
             self._move_to(checkpoint["global_step"])
         elif self._trainer is not None and self.trainer.evaluating:

@@ -169,17 +169,24 @@ class Policy(TuningModule):
         reward_set.load(self.sources, self.ranks.device)
         super()._prepare()
         if self.reference_name is not None and self.reference is None:
-            pretrained = self.loader.open(self.reference_name)
-            self.collector.reference = load_reference(pretrained, self.actor, self.weights_dtype)
+            shards = self.loader.held["mapped"] and self.shard_reference
+            pretrained = self.loader.open(self.reference_name, mapped=shards)
+            self.collector.reference = load_reference(pretrained, self.actor, self.dtypes.frozen)
+
+    def _place(self) -> None:
+        super()._place()
+        if isinstance(self.reference, Actor):
+            frozen = replace(self.dtypes, trained=self.dtypes.frozen)
+            if self.sharded and self.shard_reference:
+                self.trainer.strategy.shard(self.reference, frozen)
+            else:
+                frozen.hold(self.reference)
+                self.reference.to(self.ranks.device)
 
     def configure_model(self) -> None:
         super().configure_model()
         if not self._trainer:
             return
-        if isinstance(self.reference, Actor):
-            if self.sharded and self.shard_reference:
-                self.trainer.strategy.shard(self.reference)
-            self.reference.to(self.ranks.device)
         sampler, recompute = self.collector.sampler, self.recompute_logprobs
         is_the_policy = type(sampler) is LocalSampler and sampler.actor is self.actor
         # In 16 bits, decoding over a KV cache and a full pass round differently enough to move the first ratio.

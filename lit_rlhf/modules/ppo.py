@@ -14,6 +14,7 @@ from lit_rlhf.functional.advantages import gae, group_advantages, token_rewards
 from lit_rlhf.functional.kl import approximate_kl
 from lit_rlhf.functional.losses import clipped_policy_loss, clipped_value_loss
 from lit_rlhf.functional.masked import explained_variance, masked_sum, whiten
+from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.critic import load_critic
 from lit_rlhf.models.loading.loaded import Model
@@ -83,7 +84,8 @@ class PPOPolicy(Policy):
         """
         super().__init__(pretrained, **kwargs)
         check_options(PPOPolicy, locals())
-        self._store_options(critic=(critic := self.sources.name_of(critic, "critic")))
+        critic = str(critic) if critic in ("shared", "separate") else self.sources.name_of(critic, "critic")
+        self._store_options(critic=critic)
         require(
             critic != "shared" or critic_lr is None,
             "critic_lr needs a critic of its own: set critic to separate.",
@@ -165,8 +167,8 @@ class PPOPolicy(Policy):
         new = self.actor(old, self.controls.temperature)
         values = new.values if self.critic_name is None else self.critic(old, None).values
         old, width = old.to(values.device), values.shape[1]
-        advantages = experience.advantages[rows, :width].to(values.device)
-        returns = experience.returns[rows, :width].to(values.device)
+        advantages = upload(experience.advantages[rows, :width], values.device)
+        returns = upload(experience.returns[rows, :width], values.device)
 
         policy_loss, clipped = clipped_policy_loss(
             new.logprobs, old.old_logprobs, advantages, self.clip_range

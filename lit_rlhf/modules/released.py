@@ -22,6 +22,7 @@ _ATTRIBUTES = {
     "rollout_batch_size": "collector.batch_size",
     "panel": "collector.reward_set",
     "quantize": "loader.quantize",
+    "weights_dtype": "dtypes.loaded",
     "configured_kl_coef": "kl_controller.initial",
     "kl_target": "kl_controller.target",
     "kl_horizon": "kl_controller.horizon",

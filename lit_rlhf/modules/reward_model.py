@@ -1,5 +1,6 @@
 """Learning a reward from labels: the Bradley–Terry model and its kin (Ziegler et al. 2019)."""
 
+import heapq
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -18,8 +19,14 @@ from lit_rlhf.models.sharding import unsharded
 from lit_rlhf.modules.base import ACTOR_SETTINGS, Opener, TuningModule
 from lit_rlhf.records import Batch, Evaluation, Label, Prompt, Sample
 from lit_rlhf.rewards.labels import EncodedLabel, label_metrics, label_scale
+from lit_rlhf.training.memory import Workload
 from lit_rlhf.training.normalizer import Normalizer
 from lit_rlhf.training.optimizers import Schedule
+
+
+def _on_cpu(rewards: list[Tensor]) -> list[Tensor]:
+    """With one wait for the device."""
+    return [each.clone() for each in torch.cat(rewards).cpu().split([len(each) for each in rewards])]
 
 
 class RewardModel(TuningModule):
@@ -28,7 +35,13 @@ class RewardModel(TuningModule):
 
     scorer: Scorer
     data_module = "LabelDataModule"
-    without_options = (*ACTOR_SETTINGS, "rollout_batch_size", "sharded_generation", "compile_decoding")
+    without_options = (
+        *ACTOR_SETTINGS,
+        "rollout_batch_size",
+        "rollout_batch_tokens",
+        "sharded_generation",
+        "compile_decoding",
+    )
 
     normalize_samples: int = delegated("normalizer.size")
     normalize_check: bool = delegated("normalizer.checks")
@@ -87,7 +100,8 @@ class RewardModel(TuningModule):
         with self.phase("update"):
             loss_terms = partial(self.loss_terms, labels, seen)
             self.record(self.optimize(range(len(labels)), loss_terms, [each.tokens for each in labels]))
-        rewards = {row: each for part in self.ranks.gather(lambda: seen) for row, each in part.items()}
+        own = dict(zip(seen, _on_cpu(list(seen.values())), strict=True))
+        rewards = {row: each for part in self.ranks.gather(lambda: own) for row, each in part.items()}
         self.record(label_metrics(labels, [rewards[row] for row in range(len(labels))]))
 
     def loss_terms(
@@ -95,7 +109,7 @@ class RewardModel(TuningModule):
     ) -> dict[str, Tensor]:
         """These labels' share of the batch's mean loss. Their rewards are left in `seen`, for the metrics."""
         rewards = dict(zip(rows, self._rewards([labels[row] for row in rows]), strict=True))
-        seen |= {row: reward.detach().cpu() for row, reward in rewards.items()}
+        seen |= {row: reward.detach() for row, reward in rewards.items()}
         return {
             "loss": torch.stack([labels[row].loss(each) for row, each in rewards.items()]).sum() / len(labels)
         }
@@ -150,7 +164,7 @@ class RewardModel(TuningModule):
         )
 
         def rewards_of(rows: list[int]) -> list[Tensor]:
-            return [each.cpu() for each in self._rewards([labels[row] for row in rows])]
+            return _on_cpu(self._rewards([labels[row] for row in rows]))
 
         limit = self.batcher.size or self.data.batch_size
         rewards = self.batcher.each_row(rewards_of, [label.tokens for label in labels], limit)
@@ -169,8 +183,8 @@ class RewardModel(TuningModule):
             return
         policy = None
         if self.normalize_policy is not None:
-            pretrained = self.loader.open(self.normalize_policy, device=self.ranks.device)
-            policy = load_actor(pretrained, self.weights_dtype, max_new_tokens=self.normalize_max_new_tokens)
+            pretrained = self.loader.open(self.normalize_policy, device=self.ranks.device, mapped=False)
+            policy = load_actor(pretrained, self.dtypes.frozen, max_new_tokens=self.normalize_max_new_tokens)
             policy.to(self.ranks.device)
         self.normalizer.draw(self.data.splits["train"], policy, self.seed)
         mean, std = label_scale(self.data.splits["train"])
@@ -206,6 +220,11 @@ class RewardModel(TuningModule):
         if self.normalize_policy is not None:
             self.sources.resolve(self.normalize_policy)
         super()._prepare()
+
+    def _workload(self) -> Workload:
+        longest = heapq.nlargest(8, self.data.splits["train"], key=lambda label: len(repr(label)))
+        tokens = max((label.tokens for label in self._encode(longest)[0]), default=1)
+        return Workload(-(-self.data.batch_size // self.ranks.size), tokens, samples=False)
 
     def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
         self.scorer = load_scorer(open_part("model"), dtype, new_head=True).reading(

@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_rlhf.common import check_options, require
 from lit_rlhf.functional.advantages import Baseline, group_advantages
 from lit_rlhf.functional.masked import masked_sum
+from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.loading.loaded import Model
 from lit_rlhf.modules.policy import Policy
 from lit_rlhf.records import Batch
@@ -107,8 +108,8 @@ class SCSTPolicy(Policy):
         """These rows' share of the REINFORCE loss, −mean(advantage × Σ_t log π)."""
         part = rollout.select(rows)
         output = self.actor(part, self.controls.temperature)
-        mask = part.loss_mask.to(output.logprobs.device)
+        mask = upload(part.loss_mask, output.logprobs.device)
         return {
-            "loss": -masked_sum(weights[rows, None].to(mask.device) * output.logprobs, mask),
+            "loss": -masked_sum(upload(weights[rows, None], mask.device) * output.logprobs, mask),
             "entropy": masked_sum(output.entropy, mask) / tokens,
         }

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lit_rlhf.common import require
 from lit_rlhf.functional.masked import masked_sum
+from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.loading.loaded import Model
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.records import Batch, Evaluation, Example, Sample
@@ -39,7 +40,7 @@ class SupervisedPolicy(TuningModule):
     def loss_terms(self, rollout: Rollout, tokens: int, rows: list[int]) -> dict[str, Tensor]:
         """These rows' share of the mean of −log π over the batch's trained tokens."""
         logprobs = self.actor(part := rollout.select(rows)).logprobs
-        return {"loss": -masked_sum(logprobs, part.loss_mask.to(logprobs.device)) / tokens}
+        return {"loss": -masked_sum(logprobs, upload(part.loss_mask, logprobs.device)) / tokens}
 
     def _prepare(self) -> None:
         unwanted = sum(example.columns.get("label") is False for example in self.data.splits["train"])

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 
 from lit_rlhf.functional.kl import sequence_kl
-from lit_rlhf.functional.padding import pad_right, stack_rows
+from lit_rlhf.functional.padding import pad_right, spread, stack_rows, upload
 
 _LATER: Any = None  # filled in as the rollout is sampled and scored
 
@@ -23,13 +24,34 @@ class TokenizedPrompt(NamedTuple):
     anchors: tuple[int, ...] = ()
 
 
-class ActorOutput(NamedTuple):
-    """An actor's pass over a rollout. Position t scores action t, and padding is zero."""
+@dataclass(init=False)
+class ActorOutput:
+    """An actor's pass over a rollout. Position t scores action t, and padding is zero. It unpacks as a tuple."""
 
     logprobs: Tensor  # [N, T]
     entropy: Tensor  # [N, T], over all possible actions
     values: Tensor  # [N, T], zero without a value head
-    hidden: Tensor  # [N, T, H]
+    _hidden: Tensor | tuple[Tensor, Tensor]  # or the M actions' states [M, H] and their flat positions [M]
+
+    def __init__(self, logprobs: Tensor, entropy: Tensor, values: Tensor, hidden: Any) -> None:
+        self.logprobs, self.entropy, self.values, self._hidden = logprobs, entropy, values, hidden
+
+    @property
+    def hidden(self) -> Tensor:
+        """[N, T, H], made only when asked for."""
+        return spread(*self._hidden, self.logprobs.shape) if isinstance(self._hidden, tuple) else self._hidden
+
+    def __getitem__(self, index: Any) -> Any:
+        return (self.logprobs, self.entropy, self.values, self.hidden)[index]
+
+    def _replace(self, **changes: Tensor) -> "ActorOutput":
+        return ActorOutput(**{name.lstrip("_"): each for name, each in vars(self).items()} | changes)
+
+
+# FSDP hooks the backward pass on the tensors that it finds in an output.
+register_pytree_node(
+    ActorOutput, lambda output: (list(vars(output).values()), None), lambda parts, _: ActorOutput(*parts)
+)
 
 
 @dataclass(frozen=True)
@@ -128,7 +150,7 @@ class Rollout:
         """With the [N, T] tensors on `device`. Scores are fp64, which not every device has."""
         tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         moved: dict[str, Any] = {
-            name: value.to(device) for name, value in tensors.items() if value.dim() == 2
+            name: upload(value, device) for name, value in tensors.items() if value.dim() == 2
         }
         return replace(self, **moved)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from lit_rlhf.common import require
+from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.reference import SharedReference
 from lit_rlhf.records import Controls, Example
@@ -29,6 +29,7 @@ class Collector:
     batcher: MicroBatcher
     progress: Progress
     batch_size: int
+    batch_tokens: int | None = None
     actor: Any = field(init=False, repr=False)
     sampler: Sampler = field(init=False, repr=False)
     recomputes: bool = False  # take the old log-probabilities from a full pass, not from the sampler
@@ -42,6 +43,14 @@ class Collector:
     def reward_set(self) -> RewardSet:
         """Made on first use, as generating from a checkpoint needs no rewards."""
         return RewardSet(self.reward_specs)
+
+    @property
+    def rollout_tokens(self) -> int | None:
+        return self.batch_tokens or (self.batcher.budgets and self.batcher.budgets.rollout)
+
+    def frozen_models(self) -> list[torch.nn.Module]:
+        rewards = self.reward_set.pool.models.values() if "reward_set" in vars(self) else ()
+        return [each for each in (self.reference, *rewards) if isinstance(each, torch.nn.Module)]
 
     def sample(
         self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], temperature: float
@@ -67,13 +76,17 @@ class Collector:
         self, actor: Callable[..., ActorOutput], rollout: Rollout, temperature: float | None
     ) -> Rollout:
         """The rollout with the `old_logprobs` and `values` of a full pass by `actor`."""
-
-        def score(rows: list[int]) -> list[Tensor]:
+        ranks = self.batcher.ranks
+        # Read back once, after the last pass.
+        both = torch.zeros(*rollout.actions.shape, 2, device=ranks.device)
+        for rows, real in self.batcher.split_for_scoring(rollout.total_lengths(), self.batch_size):
             output = actor(rollout.select(rows), temperature)
-            return [row.clone() for row in torch.stack([output.logprobs, output.values], 2).cpu()]
-
-        limit = min(self.batch_size, self.batcher.size or self.batch_size)
-        both = pad_sequence(self.batcher.each_row(score, rollout.total_lengths(), limit), batch_first=True)
+            if real:
+                places = upload(torch.tensor(rows), ranks.device)
+                both[places, : output.values.shape[1]] = torch.stack(
+                    [output.logprobs, output.values], 2
+                ).float()
+        both = ranks.sum(both).cpu()
         return replace(rollout, old_logprobs=both[..., 0], values=both[..., 1])
 
     def reference_logprobs(self, rollout: Rollout, temperature: float) -> Tensor:

@@ -8,9 +8,9 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.common import UserError, explaining_failure, link, locking, printable, write_text
+from lit_rlhf.common import UserError, explaining_failure, locking, printable, write_text
 from lit_rlhf.run import runs
-from lit_rlhf.run.checkpoint import read_checkpoint, write_checkpoint
+from lit_rlhf.run.checkpoint import link_checkpoint, read_checkpoint, same_checkpoint
 from lit_rlhf.run.journal import Journal
 
 _LOCK = ".lock"
@@ -69,15 +69,15 @@ class RunStore:
         origin, last = checkpoint.parent, self.folder / runs.LAST
         if not origin.samefile(self.folder):
             runs.require_free(self.folder)
-        elif not (last.exists() and last.samefile(checkpoint)):
+        elif not same_checkpoint(last, checkpoint):
             self._keep_superseded()
         self._open()
         self.metrics.start(origin / runs.METRICS, state.get("metrics_lines", 0))
         self.samples.start(origin / runs.SAMPLES, state.get("samples_lines", 0))
         best = checkpoint if state.get("best_step") == step else origin / runs.BEST
         found = best == checkpoint or _step_of(best) == state.get("best_step", -1)
-        link(checkpoint, last)
-        link(best if found else checkpoint, self.folder / runs.BEST)
+        link_checkpoint(checkpoint, last)
+        link_checkpoint(best if found else checkpoint, self.folder / runs.BEST)
         return found
 
     def _keep_superseded(self) -> None:
@@ -85,7 +85,7 @@ class RunStore:
         aside = runs.claim_next(self.folder, "superseded")
         for path in self.folder.iterdir():
             if path.suffix == ".ckpt":
-                link(path, aside / path.name)
+                link_checkpoint(path, aside / path.name)
             elif path.name in (runs.CONFIG, runs.METRICS, runs.SAMPLES):
                 with explaining_failure(aside):
                     shutil.copyfile(path, aside / path.name)
@@ -97,16 +97,15 @@ class RunStore:
         self._handler.setTarget(self._log_file)
         self._handler.flush()
 
-    def save(self, checkpoint: dict[str, Any], also: list[str]) -> None:
-        """last.ckpt lands first, so that no other checkpoint is ever ahead of it. The others are hard links."""
+    def sync(self) -> None:
+        """Before a checkpoint, which counts the journals' lines."""
         self.metrics.sync()
         self.samples.sync()
-        write_checkpoint(checkpoint, self.folder / runs.LAST)
-        self.keep_last_as(also)
 
     def keep_last_as(self, names: list[str]) -> None:
+        """last.ckpt lands first, so that no other checkpoint is ever ahead of it. The others are hard links."""
         for name in names:
-            link(self.folder / runs.LAST, self.folder / name)
+            link_checkpoint(self.folder / runs.LAST, self.folder / name)
 
 
 def _step_of(path: Path) -> int | None:

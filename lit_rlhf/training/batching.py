@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from lit_rlhf.training.memory import Budgets
 from lit_rlhf.training.ranks import MicroBatch, Ranks
 
 T = TypeVar("T")
@@ -16,20 +17,42 @@ class MicroBatcher:
     size: int | None = None
     tokens: int | None = None
     ranks: Ranks = field(default_factory=Ranks)
+    budgets: Budgets | None = None  # what fits an accelerator
 
-    def split(
-        self, rows: Sequence[int], lengths: Sequence[int], limit: int | None = None
+    @property
+    def update_tokens(self) -> int | None:
+        """An option that the user has set wins over the budget."""
+        return self.tokens if self.size or self.tokens or not self.budgets else self.budgets.update
+
+    def split(self, rows: Sequence[int], lengths: Sequence[int]) -> list[MicroBatch]:
+        """This rank's pieces for a pass with gradients. `lengths[row]` is a row's tokens."""
+        return self._split(rows, lengths, self.size, self.update_tokens)
+
+    def split_for_scoring(self, lengths: Sequence[int], limit: int) -> list[MicroBatch]:
+        """A pass without gradients saves no activations, so under a budget it takes several times the tokens."""
+        if self.budgets is None:
+            return self._split(range(len(lengths)), lengths, min(limit, self.size or limit), self.tokens)
+        return self._split(
+            range(len(lengths)),
+            lengths,
+            limit,
+            min(self.budgets.scoring, 8 * (self.tokens or self.budgets.scoring)),
+        )
+
+    def _split(
+        self, rows: Sequence[int], lengths: Sequence[int], size: int | None, tokens: int | None
     ) -> list[MicroBatch]:
-        """This rank's pieces. `lengths[row]` is a row's tokens, and `limit` replaces `size`."""
-        if self.tokens is None:
-            return self.ranks.micro_batches(rows, limit or self.size)
-        return self.ranks.by_length(rows, lengths, limit or self.size, self.tokens)
+        return (
+            self.ranks.micro_batches(rows, size)
+            if tokens is None
+            else self.ranks.by_length(rows, lengths, size, tokens)
+        )
 
     def each_row(
         self, work: Callable[[list[int]], Iterable[T]], lengths: Sequence[int], limit: int
     ) -> list[T]:
         """`work`'s result for every row, in order and on every rank."""
-        pieces = self.split(range(len(lengths)), lengths, limit)
+        pieces = self.split_for_scoring(lengths, limit)
         parts = self.ranks.over(lambda rows: dict(zip(rows, work(rows), strict=True)), pieces)
         results = {row: result for part in parts for row, result in part.items()}
         return [results[row] for row in range(len(lengths))]

@@ -4,14 +4,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lit_rlhf.common import UserError, require, require_known_format
 from lit_rlhf.models.loading.adapting import adapter_of
 from lit_rlhf.models.loading.model_files import model_files
-from lit_rlhf.models.loading.pretrained import Pretrained, open_stored
+from lit_rlhf.models.loading.pretrained import open_stored
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.models.sharding import gathered, placed_like, stash
-from lit_rlhf.run.checkpoint import FORMAT_VERSION, KEY
+from lit_rlhf.run.checkpoint import FILE_FORMAT, FORMAT_VERSION, KEY
+from lit_rlhf.training.sharded import read_shards
 
 Networks = Mapping[str, tuple[str, Any, dict[str, Any]]]
 """For each part that can be exported: its attribute, its network, and the settings that go with it."""
@@ -21,27 +23,18 @@ _ADVICE = "Restore it, or start a new run from these weights with --model.pretra
 
 class Checkpointer:
     def __init__(self) -> None:
-        self._files: dict[
-            str, dict[str, Tensor]
-        ] = {}  # each part's config and tokenizer, which are slow to write
+        # Each part's config and tokenizer, which are slow to write.
+        self._files: dict[str, dict[str, Tensor]] = {}
 
     def write(
-        self,
-        checkpoint: dict[str, Any],
-        module: type,
-        networks: Networks,
-        run: dict[str, Any],
-        rank: int | None,
+        self, checkpoint: dict[str, Any], module: type, networks: Networks, run: dict[str, Any]
     ) -> None:
-        """`rank` is given under FSDP, where rank 0 gets the whole tensors."""
         checkpoint[KEY] = {
-            "format_version": FORMAT_VERSION,
+            "format_version": FILE_FORMAT,
             "module": _kind(module),
             "models": self._models(networks),
             **run,
         }
-        if rank is not None:
-            checkpoint.update(gathered(checkpoint, keep=rank == 0))
 
     def _models(self, networks: Networks) -> dict[str, Any]:
         models = {}
@@ -54,15 +47,16 @@ class Checkpointer:
         return models
 
     def copy_of_model(
-        self, networks: Networks, weights: Mapping[str, Tensor], sources: Sources
-    ) -> Pretrained:
-        """As if it had been saved and opened again. Every rank must call it."""
+        self, networks: Networks, weights: Mapping[str, Tensor], sources: Sources, keep: bool
+    ) -> Any:
+        """As if it had been saved and opened again. Every rank must call it, and those that `keep` it get it."""
         models = self._models(networks)
         own = {name: each for name, each in weights.items() if name.startswith(models["model"]["prefix"])}
-        state = gathered({name: stash(each) for name, each in own.items()}, keep=True)
-        return open_stored(
-            {KEY: {"models": models}, "state_dict": state}, "the module", "model", sources.trust_remote_code
+        state = gathered(
+            {name: each if isinstance(each, DTensor) else stash(each) for name, each in own.items()}, keep
         )
+        checkpoint = {KEY: {"models": models}, "state_dict": state}
+        return open_stored(checkpoint, "the module", "model", sources.trust_remote_code) if keep else None
 
     @staticmethod
     def read(checkpoint: dict[str, Any], module: type) -> dict[str, Any]:
@@ -77,11 +71,17 @@ class Checkpointer:
         return ours
 
     @staticmethod
-    def place_weights(checkpoint: dict[str, Any], current: Mapping[str, Tensor], sharded: bool) -> None:
-        require_same_weights(stored := checkpoint["state_dict"], current)
-        if sharded:
+    def place(checkpoint: dict[str, Any], current: Mapping[str, Tensor], mesh: Any, resumes: bool) -> None:
+        """Read this rank's part of the checkpoint's tensors. Only a resume needs more than the weights."""
+        require_same_weights(checkpoint["state_dict"], current)
+        checkpoint.update(
+            read_shards(checkpoint if resumes else {"state_dict": checkpoint["state_dict"]}, mesh)
+        )
+        if mesh is not None:
+            stored = checkpoint["state_dict"].items()
             checkpoint["state_dict"] = {
-                name: placed_like(each, current[name]) for name, each in stored.items()
+                name: each if isinstance(each, DTensor) else placed_like(each, current[name])
+                for name, each in stored
             }
 
 

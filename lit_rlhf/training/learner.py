@@ -86,7 +86,8 @@ class Learner:
                 self.strategy.backward(terms["loss"] * (real * ranks.size), None)
             totals.append(torch.stack([term.detach().float() for term in terms.values()]) * real)
         step_optimizer(self.strategy, lambda: norms.update(self._clip()))
-        self.optimizer.zero_grad(set_to_none=True)
+        # Under DDP the gradients are views of its buckets. Dropped, they would be allocated a second time.
+        self.optimizer.zero_grad(set_to_none=not isinstance(self.strategy, DDPStrategy))
         return dict(zip(terms, ranks.sum(torch.stack(totals).sum(0)).tolist(), strict=True)) | norms
 
     def _clip(self) -> dict[str, float]:
@@ -103,14 +104,20 @@ class Learner:
         return norms
 
     def snapshot(self, parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Any]:
-        """The trained weights and the optimizer state, on the CPU."""
-        state = {
-            index: {name: stash(value) if torch.is_tensor(value) else value for name, value in each.items()}
-            for index, each in self.optimizer.state_dict()["state"].items()
-        }
+        """The trained weights and the optimizer state, on the CPU. Under DDP, rank 0 alone holds their values."""
+
+        def kept(value: Any) -> Any:
+            if not torch.is_tensor(value):
+                return value
+            is_spare = isinstance(self.strategy, DDPStrategy) and self.batcher.ranks.rank > 0
+            return torch.zeros((), dtype=value.dtype).expand(value.shape) if is_spare else stash(value)
+
+        state = self.optimizer.state_dict()["state"]
         return {
-            "weights": {name: stash(each) for name, each in parameters if each.requires_grad},
-            "moments": state,
+            "weights": {name: kept(each) for name, each in parameters if each.requires_grad},
+            "moments": {
+                index: {name: kept(value) for name, value in each.items()} for index, each in state.items()
+            },
         }
 
     @torch.no_grad()
@@ -119,6 +126,12 @@ class Learner:
             parameters[name].copy_(placed_like(stored, parameters[name]))
         groups = self.optimizer.state_dict()["param_groups"]
         self.optimizer.load_state_dict({"state": snapshot["moments"], "param_groups": groups})
+        if isinstance(self.strategy, DDPStrategy):
+            for weight in (parameters[name] for name in snapshot["weights"]):
+                for tensor in filter(
+                    torch.is_tensor, (weight, *self.optimizer.state.get(weight, {}).values())
+                ):
+                    self.batcher.ranks.broadcast(tensor)
 
     def state_dict(self) -> dict[str, Any]:
         return {"lr_scale": self.lr_scale}

@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
+from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer import call
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_rlhf.common import require
@@ -33,10 +35,8 @@ class IterationLoop(_FitLoop):
         return self.trainer.lightning_module
 
     def run(self) -> None:
-        if (
-            getattr(self.module, "fit_loop", None) is not IterationLoop
-        ):  # the Trainer has moved on to another model
-            super().run()
+        if getattr(self.module, "fit_loop", None) is not IterationLoop:
+            super().run()  # the Trainer has moved on to another model
             return
         self.setup_data()
         if self.skip:
@@ -242,6 +242,14 @@ def install_loop(trainer: Trainer) -> None:
         for flag in ("_check_on_train_epoch_end", "_save_on_train_epoch_end"):
             if getattr(callback, flag, False) is None:
                 setattr(callback, flag, not monitors_validation(callback))
+        if isinstance(callback, Checkpoint) and hasattr(callback, "on_report"):  # a run folder
+            trainer._checkpoint_connector.__class__ = _WithoutStrayCheckpoints
+
+
+class _WithoutStrayCheckpoints(_CheckpointConnector):
+    """Under SLURM, Lightning would resume any hpc_ckpt_*.ckpt in the working directory, whichever run left it."""
+
+    _hpc_resume_path = None
 
 
 def monitors_validation(callback: Callback) -> bool:
@@ -295,3 +303,9 @@ def configure_ddp(strategy: DDPStrategy) -> None:
     """
     strategy._ddp_kwargs.setdefault("find_unused_parameters", True)
     strategy._ddp_kwargs.setdefault("broadcast_buffers", False)
+    strategy._ddp_kwargs.setdefault("gradient_as_bucket_view", True)  # or each gradient is held twice
+
+
+def module_from(kind: Any, checkpoint: dict[str, Any], strict: bool | None, options: dict[str, Any]) -> Any:
+    """The rest of `load_from_checkpoint`, whose own reader takes no folder."""
+    return _load_state(kind, checkpoint, strict, **options)

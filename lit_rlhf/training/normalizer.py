@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from lit_rlhf.common import require
 from lit_rlhf.common.seeding import derive_seed, permutation
@@ -66,12 +65,18 @@ class Normalizer:
     def _mean_and_std(self, scorer: Scorer, samples: Rows) -> tuple[float, float]:
         """Of the head's output, before any gain or bias."""
 
-        def raw(rows: list[int]) -> Tensor:
-            return scorer([scorer.encode(samples[row][0], [samples[row][1]], row)[0] for row in rows])[
-                :, 0
-            ].cpu()
+        encoded = [
+            scorer.encode(prompt, [response], row)[0] for row, (prompt, response) in enumerate(samples)
+        ]
 
-        scores = torch.cat(self.batcher.ranks.map(raw, len(samples), self.batcher.size or _SAMPLES_AT_ONCE))
+        def raw(rows: list[int]) -> list[float]:
+            return scorer([encoded[row] for row in rows])[:, 0].tolist()
+
+        scores = torch.tensor(
+            self.batcher.each_row(
+                raw, [len(row.ids) for row in encoded], self.batcher.size or _SAMPLES_AT_ONCE
+            )
+        )
         std, mean = torch.std_mean(scores.double(), correction=0)
         return float(mean), float(std)
 

@@ -82,6 +82,7 @@ def clip_grad_norm(parameters: list[Tensor], limit: float | None) -> float:
     """Scale the gradients, sharded or not, to a joint norm of at most `limit`, and return the norm before."""
     norm = get_total_norm([each.grad for each in parameters if each.grad is not None])
     norm = norm.full_tensor() if isinstance(norm, DTensor) else norm
-    if limit and limit < norm < math.inf:  # most steps are spared a pass over the gradients
+    value = float(norm)
+    if limit and limit < value < math.inf:  # most steps are spared a pass over the gradients
         clip_grads_with_norm_(parameters, limit, norm)
-    return float(norm)
+    return value

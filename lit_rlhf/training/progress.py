@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 
 from lit_rlhf.records import Report
+from lit_rlhf.training.memory import explaining_memory
 
 log = logging.getLogger("lit_rlhf")
 
@@ -49,7 +50,7 @@ class Progress:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
-        with self.profiler.profile(name):
+        with self.profiler.profile(name), explaining_memory(name):
             yield
             if self.device.type == "cuda":
                 torch.cuda.synchronize(self.device)

@@ -53,6 +53,7 @@ class Ranks:
     rank: int = 0
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    local_rank: int = 0  # on its node
 
     def share(self, rows: Sequence[T]) -> list[T]:
         return even_split(rows, self.size)[self.rank]
@@ -106,11 +107,15 @@ class Ranks:
         """Run `work` on this rank's pieces, and return all ranks' results in rank order."""
 
         def own_results() -> list[T]:
-            # Even after a failure, as the other ranks may need this one's shards for the rest.
-            results = _unless_failed([_attempt(partial(work, piece.rows)) for piece in pieces])
+            results = self.attempt_all(work, pieces)
             return [result for result, piece in zip(results, pieces, strict=True) if piece.real]
 
         return [result for results in self.gather(own_results) for result in results]
+
+    @staticmethod
+    def attempt_all(work: Callable[[list[int]], T], pieces: list[MicroBatch]) -> list[T]:
+        """It goes on after a `UserError`, as the other ranks may need this one's shards for the rest."""
+        return _unless_failed([_attempt(partial(work, piece.rows)) for piece in pieces])
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone, and give every rank its result or its error."""
@@ -123,9 +128,27 @@ class Ranks:
         dist.all_reduce(total)
         return total
 
+    def on_node(self, work: Callable[[], T]) -> T:
+        """Run `work` on each node's first rank alone, and give its result to that node's ranks."""
+        return self.gather(lambda: [work()] if self.local_rank == 0 else [])[self.rank - self.local_rank][0]
+
+    def merge(self, own: Tensor, rows: Sequence[int], shape: Sequence[int]) -> Tensor:
+        """All ranks' rows as one tensor on the CPU. Each gives its `own` [n, …], which may be narrower than `shape`."""
+        dtype = torch.uint8 if own.dtype == torch.bool else own.dtype
+        whole = own.new_zeros(tuple(shape), dtype=dtype)
+        columns = [slice(size) for size in own.shape[1:]]
+        whole[torch.tensor(rows, dtype=torch.long), *columns] = own.to(dtype)
+        return self.sum(whole).cpu().to(own.dtype)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Give it rank 0's value, in place."""
+        if self.size > 1:
+            dist.broadcast(shared := tensor.to(self.device), 0)
+            tensor.copy_(shared)
+
     def any(self, flag: bool) -> bool:
         return flag if self.size == 1 else bool(self.sum(torch.tensor(int(flag))))
 
 
 def ranks_of(trainer: Any) -> Ranks:
-    return Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+    return Ranks(trainer.global_rank, trainer.world_size, trainer.strategy.root_device, trainer.local_rank)

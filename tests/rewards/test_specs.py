@@ -29,11 +29,8 @@ class Scaled:
 
 
 @pytest.fixture(autouse=True)
-def own_file(isolated, monkeypatch):
+def own_file(isolated):
     Path("mine.py").write_text(OWN)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
-    sys.modules.pop("mine", None)
 
 
 def stored(reward):

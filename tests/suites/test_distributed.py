@@ -158,33 +158,6 @@ def test_a_signal_to_one_rank_finishes_the_iteration_and_saves(strategy, number,
     assert_same_run("whole", "broken")
 
 
-@pytest.mark.parametrize(("before", "after"), [("fsdp", "single"), ("single", "fsdp")])
-def test_a_run_can_change_its_hardware(before, after, model):
-    # A large epsilon keeps Adam from blowing rounding noise up into whole steps.
-    fit = [
-        "fit",
-        "--config",
-        write_case("ppo-critic", model),
-        "--model.rewards",
-        "tests.probes.by_length",
-        "--model.optimizer_args",
-        "{eps: 0.001}",
-        "--trainer.max_steps",
-        3,
-    ]
-    cli_job(before, *fit, "--run_dir", "first", "--keep_every", 2).succeed()
-    cli_job(after, *fit, "--run_dir", "second", "--ckpt_path", "first/step_2.ckpt").succeed()
-    middle, first, second = (
-        load(name) for name in ("first/step_2.ckpt", "first/last.ckpt", "second/last.ckpt")
-    )
-    assert_close(first["state_dict"], second["state_dict"], atol=1e-4, rtol=0)
-    assert_close(*(each["optimizer_states"][0]["state"] for each in (first, second)), atol=1e-4, rtol=0)
-    assert (
-        max((middle["state_dict"][name] - each).abs().max() for name, each in first["state_dict"].items())
-        > 1e-3
-    )
-
-
 def test_settings_that_cannot_work_together_are_refused(model):
     with pytest.raises(
         ValueError, match=r"trainer\.precision 16-mixed cannot work with trainer\.strategy fsdp"

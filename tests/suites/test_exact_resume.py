@@ -54,6 +54,7 @@ def test_resume_is_exact_in_16_bits_with_gradient_checkpointing(strategy, precis
 
 
 @pytest.mark.gpu
+@pytest.mark.ranks
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 @pytest.mark.parametrize("case", CASES)
@@ -61,6 +62,20 @@ def test_resume_on_a_gpu(case, strategy, precision, model):
     if strategy != "single" and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     flags = ["--trainer.accelerator", "cuda", "--trainer.precision", precision, "--trainer.devices", 1]
-    interrupt_and_resume(write_case(case, model), strategy, *flags, "--trainer.deterministic", "warn")
-    whole, broken = (load(f"{run}/last.ckpt")["state_dict"] for run in ("whole", "broken"))
-    torch.testing.assert_close(whole, broken, rtol=0, atol=1e-2)
+    interrupt_and_resume(write_case(case, model), strategy, *flags, "--trainer.deterministic", "true")
+    assert_same_run("whole", "broken")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("case", CASES)
+def test_resume_on_a_gpu_in_this_process(case, precision, model):
+    flags = ["--trainer.accelerator", "cuda", "--trainer.precision", precision, "--trainer.devices", 1]
+    fit = ["fit", "--config", write_case(case, model), *flags, "--trainer.deterministic", "true"]
+    try:
+        run_cli(*fit, "--run_dir", "whole", "--keep_every", 3)
+        run_cli(*fit, "--run_dir", "resumed", "--ckpt_path", "whole/step_3.ckpt")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    whole, resumed = (load(f"{run}/last.ckpt")["state_dict"] for run in ("whole", "resumed"))
+    torch.testing.assert_close(whole, resumed, rtol=0, atol=0)

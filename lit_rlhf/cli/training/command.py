@@ -27,6 +27,7 @@ def main(arguments: list[str]) -> None:
 
     from lit_rlhf.cli.training.lightning import TrainingCLI
     from lit_rlhf.run.signals import Interrupted
+    from lit_rlhf.training.memory import OutOfMemory, explaining_memory
 
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -34,9 +35,10 @@ def main(arguments: list[str]) -> None:
         logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     cli = TrainingCLI(plan)
     try:
-        cli.run()
+        with explaining_memory("load"):
+            cli.run()
     except (UserError, Interrupted) as stop:
-        if cli.trainer.is_global_zero:
+        if cli.trainer.is_global_zero or isinstance(stop, OutOfMemory):
             raise
         # Rank 0 tells the user. Were its own child to fail first, Lightning would kill it before it could.
         sys.exit(0 if started_by_rank_zero else getattr(stop, "code", 2))

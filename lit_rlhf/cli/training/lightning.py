@@ -122,12 +122,12 @@ class TrainingCLI(LightningCLI):
             not re.search("spawn|fork|notebook", str(options.strategy)),
             f"trainer.strategy {options.strategy} is for notebooks. On the command line, use ddp.",
         )
-        if options.strategy in ("fsdp", "fsdp2"):
+        if options.strategy in ("fsdp", "fsdp2", "hsdp"):
             require(
                 str(options.precision) not in ("16", "16-mixed"),
                 "trainer.precision 16-mixed cannot work with trainer.strategy fsdp. Use bf16-mixed.",
             )
-            options.strategy = FSDP2Strategy()
+            options.strategy = FSDP2Strategy(hybrid=options.strategy == "hsdp")
         require(
             options.enable_checkpointing is not False,
             "trainer.enable_checkpointing false is refused, as a run is always kept. Raise save_every instead.",

@@ -71,7 +71,7 @@ def require_continuable(adapter: Adapter, options: dict[str, Any], name: str) ->
     )
 
 
-def attach(model: Any, adapter: Adapter, name: str) -> Any:
+def attach(model: Any, adapter: Adapter, name: str, *, trains: bool = False) -> Any:
     """Add the adapter's layers and weights to `model`, and return peft's tuner.
 
     A classifier's head joins the adapter, so that it trains and is saved. All else is frozen.
@@ -87,6 +87,10 @@ def attach(model: Any, adapter: Adapter, name: str) -> Any:
     with _peft() as peft:
         settings = peft.LoraConfig.from_peft_type(**config | {"inference_mode": False})
         tuner = peft.LoraModel(model, settings, "default")
+    # Before they are filled, which would round them to a 16-bit base's precision.
+    for weight in model.parameters() if trains else ():
+        if weight.requires_grad:
+            weight.data = weight.data.float()
     fill(model, adapter, name)
     model.trained_adapter = replace(adapter, config=config, weights={})
     return tuner

@@ -36,13 +36,14 @@ class Loader:
                 f"quantize {quantize} needs lora, as quantised weights cannot train. Set lora to true.",
             )
         self.device = torch.device("cpu")
+        self.held: dict[str, Any] = {}  # further fields of `Pretrained`
         self._vocabulary: str | None = None
 
     def open(self, name: str, **held: Any) -> Pretrained:
         """The starting model, and any that was given as an object, take the run's tokenizer."""
         shares = name == self.pretrained or name in self.sources.objects
         opened = open_model(
-            self.sources, name, self.tokenizer if shares else None, quantize=self.quantize, **held
+            self.sources, name, self.tokenizer if shares else None, quantize=self.quantize, **self.held | held
         )
         if shares and self.tokenizer is not None and self._vocabulary is None:
             tokens, size = len(opened.tokenizer), opened.config.get_text_config().vocab_size
@@ -59,7 +60,9 @@ class Loader:
             opened = self.open(name, in_place=part == "model", device=self.device)
         else:
             opened = open_stored(checkpoint, "the checkpoint", part, self.sources.trust_remote_code)
-            opened = replace(self.with_base(opened, name), quantize=self.quantize, device=self.device)
+            opened = replace(
+                self.with_base(opened, name), quantize=self.quantize, device=self.device, **self.held
+            )
         if part == "model":
             self.tokenizer = opened.tokenizer
             self._vocabulary = hashlib.sha256(

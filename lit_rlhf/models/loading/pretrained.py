@@ -1,7 +1,9 @@
 """Loading a Hugging Face model and its tokenizer from any source."""
 
+import logging
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
-from lit_rlhf.common import UserError, require, require_known_format
+from lit_rlhf.common import UserError, first_line, require, require_known_format
 from lit_rlhf.fast.dequantizing import dequantize_on_use
 from lit_rlhf.fast.kernels import use_fast_kernels
 from lit_rlhf.fast.switch import FastPaths
@@ -27,6 +29,7 @@ from lit_rlhf.models.loading.quantization import (
 from lit_rlhf.models.loading.quiet import explaining_load
 from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
+from lit_rlhf.run.shards import StoredTensor
 
 SETTINGS_VERSION = 1
 
@@ -50,6 +53,9 @@ class Pretrained:
     plain: bool = False  # give floating-point layers that compute what the quantised ones would
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))  # where it is quantised
     in_place: bool = False  # give the user's own object, if there is one and it is of the class asked for
+    # Leave the weights in their files' own precision, and so mapped from disk, for FSDP to read its shards from.
+    mapped: bool = False
+    attn_implementation: str | None = None
     fast_paths: FastPaths = field(default_factory=FastPaths)
 
     @property
@@ -77,6 +83,13 @@ class Pretrained:
         require_known_format(settings.pop("format_version", 1), SETTINGS_VERSION, self.name)
         return settings
 
+    @property
+    def stored_dtype(self) -> Any:
+        """The precision that the weights were saved in, as `from_pretrained` takes it."""
+        return next(
+            (each.dtype for each in (self.weights or {}).values() if each.is_floating_point()), "auto"
+        )
+
     def load(self, auto_class: Any, dtype: torch.dtype, *, new_head: bool = False) -> Any:
         """The model in eval mode. Only with `new_head` may any weight start at random.
 
@@ -92,7 +105,9 @@ class Pretrained:
             elif self.lora is not None:
                 adapter = Adapter(new_config(model, self.lora), self.base)
             if adapter is not None:
-                tuner = attach(model, replace(adapter, quantize=self.bits), self.name)
+                tuner = attach(
+                    model, replace(adapter, quantize=self.bits), self.name, trains=self.lora is not None
+                )
                 if self.lora is None and not quantized_layers(model):
                     merge(tuner)
         if self.generation_config is not None:
@@ -107,8 +122,29 @@ class Pretrained:
         model.fast_paths = self.fast_paths
         for layer in quantized_layers(model).values():
             dequantize_on_use(layer, self.fast_paths.enabled)
+        if quantized_layers(model) or self.lora is not None:
+            _say_what_experts_miss(model, self.fast_paths, bool(quantized_layers(model)))
         use_fast_kernels(model)
         return model.eval()
+
+    def set_attention(self, network: Any) -> Any:
+        """After an actor's or a scorer's trials, which run on the CPU, where a flash kernel cannot."""
+        if (name := self.attn_implementation) not in (None, network.model.config._attn_implementation):
+            try:
+                network.model.set_attn_implementation(name)
+            except (ValueError, ImportError, OSError) as error:
+                raise UserError(f"attn_implementation {name} cannot be used: {first_line(error)}") from error
+            require(
+                network.model.config._attn_implementation == name,
+                f"{self.name} cannot switch to attn_implementation {name}.",
+            )
+            self.fast_paths.say_once(
+                f"With attn_implementation {name}, no sequences are packed: that needs sdpa's masks."
+            )
+            network.own_masks = False
+            if getattr(network, "packer", None):
+                network.packer.fits = False
+        return network
 
     def _load_base(self, auto_class: Any, dtype: torch.dtype, *, lenient: bool) -> tuple[Any, set[str]]:
         """The model without its adapter, and the names of the weights that were not stored for it."""
@@ -118,6 +154,9 @@ class Pretrained:
             else self.opened_base or _open_base(self.adapter, self.name, self.tokenizer)
         )
         given = holder.source and holder.source.model
+        merges = self.adapter is not None and self.lora is None  # which writes to every weight
+        if self.mapped and given is None and self.bits is None and not merges:
+            dtype = holder.stored_dtype
 
         def shell() -> Any:
             with torch.device("meta"):
@@ -158,6 +197,17 @@ class Pretrained:
         if holder.generation_config is not None:
             model.generation_config = holder.generation_config
         return model, set(info["missing_keys"]) | {mismatch[0] for mismatch in info["mismatched_keys"]}
+
+
+def _say_what_experts_miss(model: Any, said: FastPaths, quantized: bool) -> None:
+    """transformers fuses a mixture's experts into one tensor, which is no linear layer to peft or bitsandbytes."""
+    experts = [each for name, each in model.named_parameters() if each.dim() == 3 and "expert" in name]
+    if experts:
+        size = sum(each.numel() * each.element_size() for each in experts) / 1e9
+        held = f"not quantised, and take {size:.1f} GB" if quantized else "frozen"
+        said.say_once(
+            f"The experts of {type(model).__name__} get no LoRA adapters. They are {held}.", logging.WARNING
+        )
 
 
 def open_model(sources: Sources, name: str | Path, tokenizer: Any = None, **held: Any) -> Pretrained:
@@ -240,7 +290,11 @@ def open_stored(
     """A model from a checkpoint. Unless it is an adapter, it needs neither the hub nor the run's starting model."""
     stored = checkpoint[KEY]["models"][part]
     prefix = stored["prefix"]
-    weights = {k.removeprefix(prefix): v for k, v in checkpoint["state_dict"].items() if k.startswith(prefix)}
+    # Cached, so that tied weights are read once.
+    whole = cache(lambda each: each.whole() if isinstance(each, StoredTensor) else each)
+    weights = {
+        k.removeprefix(prefix): whole(v) for k, v in checkpoint["state_dict"].items() if k.startswith(prefix)
+    }
     with explaining_load(name):
         config, tokenizer, generation_config = read_model_files(stored["files"], trust_remote_code)
     config.update({KEY: {"format_version": SETTINGS_VERSION, **stored["settings"]}})

@@ -13,7 +13,8 @@ from lit_rlhf.common import UserError, first_line, is_hub_name, require
 from lit_rlhf.fast.switch import FastPaths
 from lit_rlhf.models.loading.loaded import fingerprint_of, reloaded, require_plain
 from lit_rlhf.run import runs
-from lit_rlhf.run.checkpoint import KEY, read_checkpoint
+from lit_rlhf.run.checkpoint import KEY, is_checkpoint, read_checkpoint
+from lit_rlhf.run.shards import StoredTensor
 
 ADAPTER_CONFIG = "adapter_config.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)
@@ -25,14 +26,13 @@ class Source:
     fingerprint: str  # the hub's commit, or a digest of the weights
     on_hub: bool = False
     trust_remote_code: bool = False
-    loaded: str | None = (
-        None  # the class of a model that was passed as an object. `location` may then be empty
-    )
+    # The class of a model that was passed as an object. `location` may then be empty.
+    loaded: str | None = None
     model: Any = field(default=None, compare=False, repr=False)  # that object, in the process that has it
 
     @property
     def is_checkpoint(self) -> bool:
-        return not (self.on_hub or self.loaded) and Path(self.location).is_file()
+        return not (self.on_hub or self.loaded) and is_checkpoint(self.location)
 
     def file(self, name: str) -> Path | None:
         """A file beside the weights, if there is one."""
@@ -80,12 +80,14 @@ class Sources:
     pins: dict[str, dict[str, Any]] = field(default_factory=dict)
     resolved: dict[str, Source] = field(default_factory=dict)
     fast_paths: FastPaths = field(default_factory=FastPaths)
+    named: list[str] = field(default_factory=list)
     objects: dict[str, Any] = field(default_factory=dict)
     revisions: dict[str, str | None] = field(default_factory=dict)
 
     def name_of(self, model: Any, option: str) -> str:
         """A name or a path as text. An object is kept, under a name that says where it came from."""
         if isinstance(model, str | os.PathLike):
+            self.named.append(str(model))
             return str(model)
         require_plain(model, option)
         self.objects[name := f"<{type(model).__name__} given as {option}>"] = model
@@ -121,7 +123,12 @@ class Sources:
         path = Path(pin["location"] if pin and Path(pin["location"]).exists() else name).expanduser()
         if not name or not path.exists():
             return Source(name, _hub_commit(name, revision), True, self.trust_remote_code)
-        if path.is_dir() and not any((path / config).is_file() for config in _CONFIGS):
+        if (
+            path.is_dir()
+            and path.suffix != ".ckpt"
+            and not is_checkpoint(path)
+            and not any((path / config).is_file() for config in _CONFIGS)
+        ):
             best = runs.best_model(path)
             if best is None:
                 raise UserError(f"{name} holds no model: no config.json, no checkpoint and no run.")
@@ -148,14 +155,17 @@ def _hub_commit(name: str, revision: str | None) -> str:
 def _digest(path: Path) -> str:
     """A digest of the weights, which stays the same when they are moved."""
     digest = hashlib.sha256()
-    if path.is_file():
+    if is_checkpoint(path) or path.suffix == ".ckpt":
         checkpoint = read_checkpoint(path)
         stored = checkpoint[KEY]["models"]["model"]
         digest.update(repr(stored["settings"]).encode())
         if "adapter" in stored:
             digest.update(stored["adapter"]["base"]["fingerprint"].encode())
         for tensor in checkpoint["state_dict"].values():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy())
+            if isinstance(tensor, StoredTensor):
+                digest.update(repr([shard["crc32"] for shard in tensor.shards]).encode())
+            else:
+                digest.update(tensor.reshape(-1).view(torch.uint8).numpy())
         return digest.hexdigest()
     for weights in sorted(path.glob("*.safetensors")) or sorted(path.glob("pytorch_model*.bin")):
         with weights.open("rb") as file:

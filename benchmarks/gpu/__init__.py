@@ -1,0 +1,1 @@
+"""Parts of the checks for real sizes and real devices."""

@@ -1,0 +1,98 @@
+"""Reading the tensors of a sharded checkpoint, a few rows at a time.
+
+`torch.distributed.checkpoint` writes them. Its own reader would unpickle its `.metadata`, so we keep an index of plain
+values in each tensor's place, with a checksum for every shard.
+"""
+
+import io
+import tempfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from lit_rlhf.common import UserError, explaining_failure, require
+
+SHARDS = "lit_rlhf_shards"
+_SPOOLED_BYTES = 2**20
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    folder: Path
+    shape: torch.Size
+    dtype: torch.dtype
+    shards: list[dict[str, Any]]  # each one's rows (start, stop), and its file, offset, length and crc32
+
+    def rows(self, start: int, stop: int, out: Tensor | None = None) -> Tensor:
+        out = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype) if out is None else out
+        for shard in self.shards:
+            if (low := max(start, shard["start"])) < (high := min(stop, shard["stop"])):
+                out[low - start : high - start] = self._read(shard)[
+                    low - shard["start"] : high - shard["start"]
+                ]
+        return out
+
+    def whole(self) -> Tensor:
+        return self.rows(0, self.shape[0], spool(self.shape, self.dtype))
+
+    def _read(self, shard: dict[str, Any]) -> Tensor:
+        data = read_bytes(path := self.folder / shard["file"], shard["offset"], shard["length"])
+        require(zlib.crc32(data) == shard["crc32"], _problem(path, "is damaged: its checksum does not match"))
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def read_bytes(path: Path, offset: int, length: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+    except OSError as error:
+        raise UserError(_problem(path, f"cannot be read ({error.strerror})")) from error
+
+
+def _problem(path: Path, what: str) -> str:
+    return (
+        f"The shard {path} {what}. If the checkpoint was copied, copy its whole folder again; otherwise use another "
+        "checkpoint of the run, such as best.ckpt."
+    )
+
+
+def spool(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """An empty tensor in a temporary file, so that a whole model need never be in memory."""
+    if (size := shape.numel() * dtype.itemsize) < _SPOOLED_BYTES:
+        return torch.empty(shape, dtype=dtype)
+    with explaining_failure(Path(tempfile.gettempdir())), tempfile.NamedTemporaryFile() as file:
+        for start in range(0, size, 2**24):  # now, as a full disk would later be a bus error
+            file.write(bytes(min(2**24, size - start)))
+        file.flush()
+        return torch.from_file(file.name, shared=True, size=shape.numel(), dtype=dtype).view(shape)
+
+
+def with_stored_tensors(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Turn each index into a `StoredTensor`. Tied weights share one."""
+    tensors: dict[int, StoredTensor] = {}
+    ends: dict[str, int] = {}
+
+    def opened(value: Any) -> Any:
+        if not _is_index(value):
+            return value
+        for shard in value[SHARDS]:
+            ends[shard["file"]] = max(ends.get(shard["file"], 0), shard["offset"] + shard["length"])
+        return tensors.setdefault(
+            id(value), StoredTensor(folder, torch.Size(value["shape"]), value["dtype"], value[SHARDS])
+        )
+
+    checkpoint = tree_map(opened, checkpoint, is_leaf=_is_index)
+    for name, end in ends.items():
+        require((folder / name).is_file(), _problem(folder / name, "is missing"))
+        require((folder / name).stat().st_size >= end, _problem(folder / name, "is cut short"))
+    return checkpoint
+
+
+def _is_index(value: Any) -> bool:
+    return isinstance(value, dict) and SHARDS in value

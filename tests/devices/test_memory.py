@@ -1,0 +1,59 @@
+"""Memory at a real model's shape, on fake tensors, and what a run says when it runs out."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lit_rlhf import PPOPolicy, PromptDataModule, UserError
+from tests import tiny
+from tests.harness import Job, fit, load
+
+
+def count_8b(devices, lora):
+    from benchmarks.gpu import counting
+
+    torch.save(counting.count(counting.Job("8B", "bf16-mixed", devices, lora)), "found.pt")
+
+
+@pytest.mark.parametrize(("devices", "lora", "at_rest"), [(1, True, 2 * 8.03e9), (8, False, 14 * 8.03e9 / 8)])
+def test_an_8b_model_fits_80_gb_and_the_estimate_is_near(devices, lora, at_rest):
+    Job(count_8b, devices, lora).wait(300)
+    counted, expected = load("found.pt").values()
+    assert at_rest < min(counted.values()) and max(counted.values()) < 80e9
+    assert expected == pytest.approx(counted, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("loss_terms", "phase `update`. Lower model.micro_batch_tokens"),
+        ("sample", "phase `generate`. Lower model.rollout_batch_tokens"),
+    ],
+)
+@pytest.mark.parametrize("error", ["gpu", "cpu"])
+def test_running_out_of_memory_names_the_phase_and_the_option(method, message, error, model):
+    def fails(*_):
+        if error == "gpu":
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        torch.empty(2**60, dtype=torch.uint8)
+
+    module = PPOPolicy(model(), rewards=tiny.noise)
+    setattr(module if method == "loss_terms" else module.collector, method, fails)
+    with pytest.raises(UserError, match=message):
+        fit(module, PromptDataModule(tiny.prompts(4), val_size=0), max_steps=1)
+
+
+def check_gpu(*flags):
+    from benchmarks import check_gpu
+
+    sys.argv = ["check_gpu.py", *flags]
+    check_gpu.main()
+
+
+def test_the_gpu_check_runs_on_a_cpu():
+    Job(check_gpu, "--device", "cpu").succeed()
+    rows = [line.split(" | ") for line in Path("gpu_check.md").read_text().splitlines()[4:]]
+    assert [row[2] for row in rows] == ["yes", "yes", "n/a", "n/a", "n/a", "n/a"]
+    assert "skipped" in rows[-1][1]

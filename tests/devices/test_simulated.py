@@ -1,0 +1,62 @@
+"""Every module, actor and callback on a second device."""
+
+import pytest
+
+from tests.cases import CASES, config_of
+from tests.devices import runs
+from tests.harness import Job, load
+
+
+def found(function, *arguments):
+    job = Job(function, *arguments).succeed()
+    return load("found.pt"), job.output
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("case", CASES)
+def test_it_trains_and_resumes_as_on_the_cpu(case, precision, model):
+    (whole, rest, on_cpu), _ = found(runs.train_and_resume, config_of(case, model), precision)
+    assert len(whole) == 4 and rest == whole[2:]
+    if precision == "32-true":  # in 16 bits, rounding soon changes a sample
+        assert whole[:2] == pytest.approx(on_cpu[:2], abs=1e-3)
+
+
+def mix_devices():
+    import torch
+
+    from tests.devices import simulated
+
+    torch.ones(2, device=simulated.DEVICE) + torch.ones(2)
+
+
+def test_the_device_refuses_what_cuda_refuses():
+    job = Job(mix_devices)
+    assert job.wait() == [1] and "tensors on two devices" in job.output
+
+
+def test_waits_do_not_grow_with_micro_batches_and_come_every_eighth_token(model):
+    ppo = {"rewards": "tests.tiny.noise", "epochs": 1, "recompute_logprobs": True, "max_new_tokens": 9}
+    methods = [
+        ("PPOPolicy", model("llama"), ppo),
+        ("PPOPolicy", model("gpt2"), ppo | {"critic": "separate", "num_samples": 4}),
+        ("SupervisedPolicy", model("llama"), {}),
+        ("RewardModel", model("llama"), {"normalize": False}),
+    ]
+    split = [(name, folder, options | {"micro_batch_size": 1}) for name, folder, options in methods]
+    lengths = [
+        ("PPOPolicy", model("llama"), ppo | {"max_new_tokens": n, "stop": stop})
+        for stop in (None, "never")
+        for n in (9, 41)
+    ]
+    counts = [sum(each.values()) for each in found(runs.waits, methods + split + lengths)[0]]
+    assert counts[:4] == counts[4:8] and max(counts[:4]) <= 14
+    assert (counts[9] - counts[8], counts[11] - counts[10]) == (32 // 8, 2 * 32 // 8)
+
+
+def test_a_small_device_bounds_every_pass_and_changes_no_result(model):
+    (roomy, loss, *_), said = found(runs.on_a_device_of, 80e9, model("llama"))
+    assert min(roomy.values()) >= 64 * 39 and "Expected memory per device" in said and "not fit" not in said
+    (tight, same_loss, device, texts), said = found(runs.on_a_device_of, 1e5, model("llama"))
+    assert len(tight) == 3 and max(tight.values()) <= 256 and "That will probably not fit. Use" in said
+    assert same_loss == pytest.approx(loss, abs=1e-4)
+    assert device == "sim" and len(texts) == 1
