@@ -203,7 +203,14 @@ def load(path):
 
 
 def untimed(rows):
-    return [{name: value for name, value in row.items() if not name.startswith("time/")} for row in rows]
+    return [
+        {
+            name: value
+            for name, value in row.items()
+            if not name.startswith(("time/", "failures/", "retries/"))
+        }
+        for row in rows
+    ]
 
 
 def assert_same_run(first, second):

@@ -196,4 +196,4 @@ def test_ranks_that_lightning_starts_share_a_folder_and_an_error(model):
     fit = [sys.executable, ROOT / "cli.py", "fit", "--config", write_case("ppo-causal", model), *flags]
     done = subprocess.run(fit, capture_output=True, text=True, timeout=180)
     assert done.returncode == 2 and len(done.stderr.splitlines()) == 2 and "the judge is down" in done.stderr
-    assert [load(path)["global_step"] for path in Path("checkpoints").rglob("last.ckpt")] == [1]
+    assert [load(path)["global_step"] for path in Path("checkpoints").rglob("last.ckpt")] == [2]

@@ -25,6 +25,7 @@ from lit_rlhf.fast import fused_head
 from lit_rlhf.fast.casting import cast_weights
 from lit_rlhf.fast.recomputing import checkpoint_blocks
 from lit_rlhf.fast.switch import FastPaths
+from lit_rlhf.models import decoding
 from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.layers import blocks
@@ -58,6 +59,11 @@ class Counter(TorchDispatchMode):
             if operation in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default):
                 return True if tensors[0].dtype == torch.bool or len(tensors) > 1 else 0.0
             fakes = True
+        elif (
+            tensors and tensors[0].is_meta and kwargs.get("device") == torch.device("cpu")
+        ):  # a shard is being made
+            operation, args = torch.ops.aten.empty.memory_format, (tensors[0].shape,)
+            fakes, kwargs = True, {"dtype": tensors[0].dtype}
         else:
             size = args[0] if args and not tensors and isinstance(args[0], list | tuple) else ()
             fakes = torch.Size(size).numel() >= _SMALL and str(kwargs.get("device")) != "meta"
@@ -99,8 +105,8 @@ class Job:
 def _actor(job: Job, counter: Counter, dtype: torch.dtype, *, lora: bool = False) -> CausalActor:
     with counter.fake:
         model = AutoModelForCausalLM.from_config(config_of(job.shape), dtype=dtype).eval()
-        if lora:
-            attach(model, Adapter(new_config(model, {}), Source("", "")), "", trains=True)
+    if lora:  # its matrices are small, so they stay real
+        attach(model, Adapter(new_config(model, {}), Source("", "")), "", trains=True)
     counter.storages |= dict.fromkeys(StorageWeakRef(each.untyped_storage()) for each in model.parameters())
     model.fast_paths = FastPaths()
     return CausalActor(model, tokenizer_of(job.shape), ActorSettings(max_new_tokens=job.new_tokens))
@@ -109,7 +115,7 @@ def _actor(job: Job, counter: Counter, dtype: torch.dtype, *, lora: bool = False
 def count(job: Job) -> dict[str, dict[str, float]]:
     """Bytes by phase: those `counted`, and those that a run says it `expected`. It needs a process of its own."""
     fused_head._BLOCK_ELEMENTS.clear()  # as on a GPU
-    torch.backends.mkldnn.enabled = False
+    torch.backends.mkldnn.enabled, decoding.sparse_tied_lookups = False, nullcontext
     torch.__future__.set_swap_module_params_on_conversion(False)
     mesh = None
     if job.devices > 1:
@@ -123,19 +129,22 @@ def count(job: Job) -> dict[str, dict[str, float]]:
         frozen = [] if job.lora else [_actor(job, counter, dtypes.frozen).requires_grad_(False)]
         if module.gradient_checkpointing:
             checkpoint_blocks(blocks(actor))
+        loaded = set(counter.storages)
         for network, held in zip(
             (actor, *frozen), (dtypes, Dtypes(dtypes.frozen, dtypes.frozen, dtypes.compute)), strict=False
         ):
             held.hold(network) if mesh is None else shard(network, mesh, held.of_weight, held.compute)
 
+        if mesh is not None:  # what the shards were read from stays on the host
+            counter.storages = dict.fromkeys(counter.storages.keys() - loaded)
         work = Workload(job.rows // job.devices, job.prompt_tokens + job.new_tokens, samples=True)
         footprint = Footprint(
             [actor], frozen, 4 if job.precision == "32-true" else 2, 2, module.gradient_checkpointing
         )
         budgets = footprint.budgets(80e9)
         update_rows, rollout_rows = (
-            rows_within(work, None, budgets.update),
-            rows_within(work, 128, budgets.rollout),
+            min(rows_within(work, None, budgets.update), work.rows),
+            rows_within(work, None, budgets.rollout),
         )
         optimizer = torch.optim.AdamW([each for each in actor.parameters() if each.requires_grad], fused=True)
         update = partial(_update, job, module, optimizer, update_rows, min(2, work.rows // update_rows))

@@ -10,6 +10,7 @@ from lit_rlhf.common import (
     require,
 )
 from lit_rlhf.records import Report
+from lit_rlhf.rewards.reward import comparable
 
 
 class ReportCallback(Callback):
@@ -30,6 +31,7 @@ def improves(score: float, best: float | None) -> bool:
 
 def scored_alike(stored: dict[str, Any], module: Tunable) -> bool:
     """Whether `stored`, an earlier `scoring()`, still holds. An option that its release lacked cannot differ."""
+    stored = stored | ({"rewards": comparable(stored["rewards"])} if "rewards" in stored else {})
     return all(stored.get(name, value) == value for name, value in module.scoring().items())
 
 

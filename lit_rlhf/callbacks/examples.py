@@ -1,6 +1,7 @@
 """Showing what the policy writes while it trains."""
 
 import logging
+import math
 from difflib import SequenceMatcher
 from typing import Annotated, Literal
 
@@ -77,9 +78,9 @@ class Examples(ReportCallback):
         source = references[0] if references and self.diff == "auto" else transcript(prompt)
         lines = [self._line("prompt", transcript(prompt))]
         lines += [self._line("reference", reference) for reference in references[:1]]
-        for sample in sorted(samples, key=lambda each: (each.greedy, -each.reward)):
+        for sample in sorted(samples, key=lambda each: (each.greedy, math.isnan(each.reward), -each.reward)):
             scores = [f"{name} {'n/a' if x is None else f'{x:z.3f}'}" for name, x in sample.scores.items()]
-            label = f"{sample.reward:z.3f}"
+            label = "missing" if math.isnan(sample.reward) else f"{sample.reward:z.3f}"
             lines += self._response("greedy" if sample.greedy else label, sample.response, source)
             lines.append(_INDENT + one_line("  ".join([f"reward {label}"] * sample.greedy + scores), 1000))
         if not any(sample.greedy for sample in samples):

@@ -69,13 +69,20 @@ class RevertToBest(ReportCallback):
             self._best, self._recent = {}, []
             if trainer.is_global_zero:
                 log.info("RevertToBest forgets its best, as val/score is now measured with other options.")
+        if self._best:
+            self._best["scoring"] = pl_module.scoring()  # an older one may hold a secret
         if self._best and self._best["snapshot"] is None:
             self._best["snapshot"] = pl_module.snapshot()
 
     def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         if self._cadence.due(module, report.step):
             module.ensure_validation()
-        if report.validation is None:
+        if (
+            report.validation is None or report.validation.metrics.get("missing") == 1
+        ):  # an outage, no collapse
+            return
+        if "revert/to_step" in report.metrics:  # the run stopped while the others were being told
+            self._tell_others(trainer, module, report)
             return
         score = report.validation.metrics["score"]
         if improves(score, self._best.get("score")):
@@ -118,6 +125,10 @@ class RevertToBest(ReportCallback):
             message += f" Stopping, as max_reverts is {self.max_reverts}."
         if trainer.is_global_zero:
             log.warning(message)
+        self._tell_others(trainer, module, report)
+
+    def _tell_others(self, trainer: Trainer, module: Tunable, report: Report) -> None:
+        report.metrics["revert/count"] = float(len(self.reverts))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if isinstance(callback, ReportCallback):
                 callback.on_revert(trainer, module, report)

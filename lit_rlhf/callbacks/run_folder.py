@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from lit_rlhf.common import (
     Whole,
     check_options,
     first_line,
+    local_path,
     require,
     write_text,
 )
@@ -27,7 +29,7 @@ from lit_rlhf.records import Report
 from lit_rlhf.run import runs
 from lit_rlhf.run.checkpoint import link_checkpoint
 from lit_rlhf.run.journal import sample_row
-from lit_rlhf.run.signals import Interrupted, StopSignals
+from lit_rlhf.run.signals import Interrupted, handling_stop_signals, stop_request
 from lit_rlhf.run.store import RunStore
 from lit_rlhf.training.loop import dump_checkpoint
 from lit_rlhf.training.plugins import save_checkpoint
@@ -60,7 +62,7 @@ class RunFolder(Checkpoint, ReportCallback):
             write_report: Write report.html when the run ends.
         """
         check_options(RunFolder, locals())
-        self.path = None if path is None else Path(path)
+        self.path = None if path is None else local_path(path, "A run's folder")
         self.name = name
         self.save_every, self.save_minutes, self.keep_every = save_every, save_minutes, keep_every
         self.log_samples, self.write_report = log_samples, write_report
@@ -75,7 +77,9 @@ class RunFolder(Checkpoint, ReportCallback):
         self._loaded: dict[str, Any] = {}
         self._saved: dict[str, Any] = {}
         self._ranks = Ranks()
-        self._signals = StopSignals()
+        self._signals = ExitStack()
+        self.logged_step: int | None = None
+        self._saved_step: int | None = None  # what last.ckpt holds, unless more has happened since
         self._saved_at = time.monotonic()
         self._store: RunStore | None = None
 
@@ -151,22 +155,18 @@ class RunFolder(Checkpoint, ReportCallback):
         self.best_score, self.best_step = (
             (state["best_score"], state["best_step"]) if has_best else (None, None)
         )
-        self._loaded = {}
+        self._loaded, self._saved_step, self.logged_step = {}, step, None
+        self._kept = state.get("kept", [])
 
     def on_train_start(self, trainer: Trainer, pl_module: Tunable) -> None:
-        self._signals.install()
+        self._signals.enter_context(handling_stop_signals(stop_request.on_signal))
         self._saved_at = time.monotonic()
 
     def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         step = report.step
-        self._kept = [f"{report.milestone}.ckpt"] if report.milestone else []
-        if self.keep_every and step > 0 and step % self.keep_every == 0:
-            self._kept.append(f"step_{step}.ckpt")
         score = None if report.validation is None else report.validation.metrics["score"]
         improved = score is not None and improves(score, self.best_score)
-        if improved:
-            report.metrics |= {"new_contest": 1.0} if self._new_contest else {}
-            self.best_score, self._new_contest = score, False
+        report.metrics |= {"new_contest": 1.0} if improved and self._new_contest else {}
 
         def write_logs() -> tuple[int, bool]:
             if self._store is not None:
@@ -174,28 +174,58 @@ class RunFolder(Checkpoint, ReportCallback):
             overdue = (
                 self.save_minutes is not None and time.monotonic() - self._saved_at > 60 * self.save_minutes
             )
-            return self._signals.received, overdue
+            return stop_request.number, overdue
 
         signals, overdue = zip(*self._ranks.gather(write_logs), strict=True)
+        self.logged_step, self._saved_step = step, None
+        if improved:
+            self.best_score, self.best_step, self._new_contest = score, step, False
+        self._kept = [f"{report.milestone}.ckpt"] if report.milestone else []
+        if self.keep_every and step > 0 and step % self.keep_every == 0:
+            self._kept.append(f"step_{step}.ckpt")
         scheduled = step == 0 or (self.save_every is not None and step % self.save_every == 0)
         if improved or scheduled or self._kept or report.final or any(signals) or any(overdue):
-            if improved or self.best_score is None:  # with nothing to judge by, the latest is the best
-                self.best_step = step
-            checkpoint = dump_checkpoint(trainer)
-            names = self._kept + ([runs.BEST] if self.best_step == step else [])
-            assert self.path is not None
-            self._ranks.on_first(lambda: self.store.sync())
-            save_checkpoint(checkpoint, self.path / runs.LAST, self._ranks, sharded=module.sharded)
-            self._ranks.on_first(lambda: self.store.keep_last_as(names))
-            self._saved_at, self._saved = time.monotonic(), self.state_dict()
+            self._save(trainer, module, self._ranks)
         if any(signals):
-            if trainer.is_global_zero:
-                log.warning(
-                    f"Stopped and saved at step {step}. Carry on with --ckpt_path {self.store.folder / runs.LAST}"
-                )
             raise Interrupted(128 + max(signals))
 
+    def _save(self, trainer: Trainer, module: Tunable, ranks: Ranks) -> None:
+        step = trainer.global_step
+        if self.best_score is None:  # with nothing to judge by, the latest is the best
+            self.best_step = step
+        checkpoint = dump_checkpoint(trainer)
+        names = self._kept + ([runs.BEST] if self.best_step == step else [])
+        folder = ranks.on_first(lambda: self.store.sync())
+        save_checkpoint(checkpoint, folder / runs.LAST, ranks, sharded=module.sharded)
+        ranks.on_first(lambda: self.store.keep_last_as(names))
+        self._saved_at, self._saved, self._saved_step = time.monotonic(), self.state_dict(), step
+
+    def save_last_step(self, trainer: Trainer, module: Any, error: BaseException) -> None:
+        """The loop calls it as `error` ends the run, on the ranks that have that error. It raises nothing."""
+        step, progress = trainer.global_step, module.progress
+        if step > 0 and step != self._saved_step and not progress.mid_update:
+            together = module.collector.stopper.meet(f"{step} {progress.heard}")
+            if progress.heard is not None:
+                self._kept = []  # those were an earlier step's
+            try:
+                if self._store is not None:
+                    self._store.follow()
+                if together or (trainer.is_global_zero and not module.sharded):
+                    self._save(trainer, module, self._ranks if together else Ranks())
+            except Exception as failure:
+                if trainer.is_global_zero and str(failure) != str(error):
+                    log.warning(f"Step {step} could not be saved. {first_line(failure)}")
+        if (
+            self._store is not None
+            and self._saved_step == step
+            and (step > 0 or isinstance(error, Interrupted))
+        ):
+            log.warning(
+                f"Stopped and saved at step {step}. Carry on with --ckpt_path {self.store.folder / runs.LAST}"
+            )
+
     def _write_logs(self, report: Report) -> None:
+        self.store.require_ours()
         self.store.metrics.append([{"step": report.step, **report.metrics}])
         if report.validation is not None:
             rows = [
@@ -208,7 +238,7 @@ class RunFolder(Checkpoint, ReportCallback):
                 logger.log_samples(rows, report.step)
 
     def on_train_end(self, trainer: Trainer, pl_module: Tunable) -> None:
-        self._signals.remove()
+        self._signals.close()
 
     def on_fit_end(self, trainer: Trainer, pl_module: Tunable) -> None:
         if self._store is not None and (best := self._store.folder / runs.BEST).exists():
@@ -233,7 +263,7 @@ class RunFolder(Checkpoint, ReportCallback):
         self._close()
 
     def on_exception(self, trainer: Trainer, pl_module: Tunable, exception: BaseException) -> None:
-        self._signals.remove()
+        self._signals.close()
         if self._store is not None and not isinstance(exception, Interrupted):
             self._store.note(f"error: {exception}")
         self._close()

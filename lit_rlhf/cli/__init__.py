@@ -2,9 +2,13 @@
 
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
+from typing import Any
 
+from lit_rlhf.cli.process import exit_despite_leftovers
 from lit_rlhf.common import UserError, printable
+from lit_rlhf.common.secrets import scrubbed
 
 # command: (its file, what it does)
 COMMANDS = {
@@ -36,13 +40,24 @@ def run(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    status: Any = 1
     try:
         run(sys.argv[1:])
+        status = 0
     except UserError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        status = 2
+        with suppress(OSError):
+            print(f"error: {printable(scrubbed(str(error)))}", file=sys.stderr)
     except KeyboardInterrupt:
-        sys.exit(130)
+        status = 130
+    except SystemExit as stop:
+        status = stop.code
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    finally:
+        if sys.argv[1:2] in (["fit"], ["validate"], ["test"]):
+            exit_despite_leftovers(status if isinstance(status, int) else int(status is not None))
+    if status:
+        sys.exit(status)

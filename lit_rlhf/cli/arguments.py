@@ -1,9 +1,10 @@
 """What the small commands share on the command line."""
 
 import argparse
+from pathlib import Path
 from typing import Any, NoReturn
 
-from lit_rlhf.common import UserError
+from lit_rlhf.common import UserError, local_path
 from lit_rlhf.data.reading import ReadOptions
 from lit_rlhf.data.values import truth_of
 
@@ -31,6 +32,13 @@ def command_parser(name: str, description: str, add_help: bool = True) -> argpar
         formatter_class=_Formatter,
         add_help=add_help,
     )
+
+
+def output_path(text: str) -> Path:
+    try:
+        return local_path(text, "it")
+    except UserError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def switch(default: bool | None) -> dict[str, Any]:

@@ -1,8 +1,6 @@
 """`export`: a checkpoint as a plain Hugging Face or peft folder."""
 
-from pathlib import Path
-
-from lit_rlhf.cli.arguments import command_parser
+from lit_rlhf.cli.arguments import command_parser, output_path
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.common import printable, require
 
@@ -12,7 +10,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "model", help="a checkpoint, a run's folder, or checkpoints/<config> for its newest run"
     )
-    parser.add_argument("--output", type=Path, required=True, help="a new or empty folder")
+    parser.add_argument("--output", type=output_path, required=True, help="a new or empty folder")
     parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into its base model")
     parser.add_argument("--critic", action="store_true", help="write a PPO run's value model")
     parser.add_argument("--trust_remote_code", action="store_true", help="run code that comes with the model")

@@ -1,9 +1,8 @@
 """`generate`: responses to prompts."""
 
 import sys
-from pathlib import Path
 
-from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
+from lit_rlhf.cli.arguments import add_read_options, command_parser, output_path, read_options
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
 from lit_rlhf.cli.responding import add_sampling_options, responses
@@ -19,7 +18,7 @@ def main(arguments: list[str]) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--input", help="a file of prompts")
     source.add_argument("--prompt", help="one prompt")
-    parser.add_argument("--output", type=Path, help="a .jsonl file (default: print)")
+    parser.add_argument("--output", type=output_path, help="a .jsonl file (default: print)")
     parser.add_argument("--limit", type=int, help="answer only the first so many rows")
     parser.add_argument("--greedy", action="store_true", help="take the likeliest token each time")
     add_sampling_options(parser, num_samples=1)

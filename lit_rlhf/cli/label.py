@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
+from lit_rlhf.cli.arguments import add_read_options, command_parser, output_path, read_options
 from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct
@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> None:
     )
     add_model_options(parser)
     parser.add_argument("--input", required=True, help="a file of prompts")
-    parser.add_argument("--output", type=Path, required=True, help="a .jsonl file, which is added to")
+    parser.add_argument("--output", type=output_path, required=True, help="a .jsonl file, which is added to")
     parser.add_argument("--judge", help="a reward model or classifier that chooses in your place")
     parser.add_argument("--limit", type=int, help="label only the first so many prompts")
     add_judge_options(parser, "judge_")

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lit_rlhf.cli.arguments import command_parser
+from lit_rlhf.cli.arguments import command_parser, output_path
 from lit_rlhf.common import printable, require
 from lit_rlhf.run import runs
 
@@ -17,7 +17,9 @@ def main(arguments: list[str]) -> None:
         help="a run's folder, or checkpoints/<config> for its newest",
     )
     parser.add_argument(
-        "--output", type=Path, help=f"default: {runs.REPORT} in the run's folder, or here for several runs"
+        "--output",
+        type=output_path,
+        help=f"default: {runs.REPORT} in the run's folder, or here for several runs",
     )
     options = parser.parse_args(arguments[1:])
 

@@ -1,9 +1,8 @@
 """`score`: a reward for each prompt and response."""
 
 import sys
-from pathlib import Path
 
-from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
+from lit_rlhf.cli.arguments import add_read_options, command_parser, output_path, read_options
 from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
@@ -15,7 +14,7 @@ def main(arguments: list[str]) -> None:
     parser = command_parser("score", "Write each prompt and response row again, with a `reward` added.")
     add_model_options(parser)
     parser.add_argument("--input", required=True, help="a file of prompts with responses")
-    parser.add_argument("--output", type=Path, help="a .jsonl file (default: print)")
+    parser.add_argument("--output", type=output_path, help="a .jsonl file (default: print)")
     add_judge_options(parser)
     add_read_options(parser)
     options = parser.parse_args(arguments[1:])

@@ -3,8 +3,16 @@
 # ruff: noqa: F401
 from lit_rlhf.common.aliases import delegated, formerly
 from lit_rlhf.common.errors import UserError, first_line, require, require_known_format
-from lit_rlhf.common.files import explaining_failure, link, locking, replacing, replacing_folder, write_text
+from lit_rlhf.common.files import (
+    explaining_failure,
+    link,
+    local_path,
+    replacing,
+    replacing_folder,
+    write_text,
+)
 from lit_rlhf.common.imports import import_object, is_hub_name, make_importable, require_extra
+from lit_rlhf.common.locks import locking
 from lit_rlhf.common.options import (
     Count,
     NonNegative,

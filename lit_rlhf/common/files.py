@@ -2,13 +2,12 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
-
-from filelock import FileLock, Timeout
 
 from lit_rlhf.common.errors import UserError
 
@@ -108,17 +107,12 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         yield partial
 
 
-@contextmanager
-def locking(path: Path, refusal: str) -> Iterator[None]:
-    """Hold a lock that the system frees however the process ends."""
-    lock = FileLock(path, blocking=False, thread_local=False)
-    with explaining_failure(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise UserError(refusal) from None
-    try:
-        yield
-    finally:
-        lock.release()
+def local_path(name: str | os.PathLike[str], what: str) -> Path:
+    """A place to write to. Ours are safe through renames, hard links and locks, which only a file system has."""
+    text = re.sub(r"^(file|local):(//)?(?=/|(?<=//))", "", os.fspath(name))
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]+(:/|::)", text):  # `Path` has made one slash of a URL's two
+        raise UserError(
+            f"{what} must be a path or a file:// URL, but is {name}. Write to a local or mounted disk, and copy "
+            "from there."
+        )
+    return Path(text).expanduser()

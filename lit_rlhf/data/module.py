@@ -2,16 +2,20 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from lightning import LightningDataModule
 
-from lit_rlhf.common import Count, NonNegative, Whole, check_options, require
+from lit_rlhf.common import Count, NonNegative, Whole, check_options, counted, require
 from lit_rlhf.common.seeding import permutation, run_seed
+from lit_rlhf.data.checking import Check, refused
 from lit_rlhf.data.order import StepBatches
-from lit_rlhf.data.reading import ReadOptions, ReadResult
+from lit_rlhf.data.reading import HOW_TO_SKIP, ReadOptions
+from lit_rlhf.data.result import ReadResult, fingerprint_of
 from lit_rlhf.data.split import prompt_key, split_by_prompt
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
@@ -35,6 +39,7 @@ class SplitDataModule(LightningDataModule, ABC):
         convert: str | Callable[..., Any] | None = None,
         skip_bad_rows: bool = False,
         file_options: dict[str, Any] | None = None,
+        accept_changes: bool = False,
     ) -> None:
         """Rows from a file, split into training, validation and test rows.
 
@@ -52,6 +57,7 @@ class SplitDataModule(LightningDataModule, ABC):
             convert: Your function from a row to its records.
             skip_bad_rows: Count broken rows and go on.
             file_options: Settles an ambiguous file: its delimiter, header, encoding and the like.
+            accept_changes: Resume although rows have been mended, added or removed since the checkpoint.
         """
         super().__init__()
         check_options(SplitDataModule, locals())
@@ -61,6 +67,8 @@ class SplitDataModule(LightningDataModule, ABC):
         self.read_options = ReadOptions(columns, convert, skip_bad_rows, file_options)
         self.splits: dict[str, list[Any]] = {}
         self.summaries: list[str] = []
+        self.accept_changes = accept_changes
+        self._readings: list[ReadResult[Any]] = []
         self._fingerprints: dict[str, str] = {}
         self._trainable_rows = 0  # before num_train, which would hide a change of the split
 
@@ -79,6 +87,7 @@ class SplitDataModule(LightningDataModule, ABC):
             if source is not None
         }
         require("train" in readings, "There is no data. Set data.path.")
+        self._readings = list(readings.values())
         self.summaries = [reading.summary() for reading in readings.values()]
         self._fingerprints = {split: reading.fingerprint for split, reading in readings.items()}
         self.summaries += [
@@ -101,6 +110,54 @@ class SplitDataModule(LightningDataModule, ABC):
             ]
         given = {split: reading.records for split, reading in readings.items()}
         self.splits = {"train": train, "val": val, "test": test, **given}
+
+    def check_rows(self, check: Check, ranks: Ranks) -> bool:
+        """Stop at the first row that `check` refuses or, with `skip_bad_rows`, drop them. Returns whether any went."""
+        records, skips = (
+            [each for split in self.splits.values() for each in split],
+            self.read_options.skip_bad_rows,
+        )
+
+        def own() -> list[tuple[int, str]]:
+            share = ranks.share(range(len(records)))
+            with closing(refused([records[index] for index in share], check, show=ranks.rank == 0)) as found:
+                return [(share[index], problem) for index, problem in islice(found, None if skips else 1)]
+
+        if not (problems := dict(each for part in ranks.gather(own) for each in part)):
+            return False
+        first = min(problems)
+        place = next(filter(None, (each.place_of(records[first]) for each in self._readings)), "A row")
+        problem, bad = f"{place}: {problems[first].rstrip('.')}.", {id(records[index]) for index in problems}
+        require(skips, f"{problem} {HOW_TO_SKIP}")
+        for split in self.splits.values():
+            split[:] = [record for record in split if id(record) not in bad]
+        require(self.splits["train"], f"No row can be used. {problem}")
+        self.summaries.append(
+            f"Skipped {counted(len(bad), 'row')} that the model or a reward refuses. {problem}"
+        )
+        return True
+
+    @property
+    def validation_fingerprint(self) -> str:
+        return fingerprint_of(self.splits["val"])
+
+    def accepts_change_from(self, trained_on: dict[str, Any]) -> dict[str, Any]:
+        """The entries of `identity` that differ from a checkpoint's because the rows do, if that is allowed."""
+        now = self.identity()
+        if trained_on["the data"] == now["the data"]:
+            return {}
+        require(
+            self.accept_changes,
+            "Cannot resume: the data has changed since the checkpoint was written. To carry on with the rows as they "
+            "are now, add --data.accept_changes true.",
+        )
+        same_split = trained_on[_SPLIT] == now[_SPLIT] or self.sources["val"] is not None
+        self.summaries.append(
+            "The data has changed, and the run carries on with the new rows."
+            + " As their number has too, some that are now held out may have been trained on."
+            * (not same_split)
+        )
+        return {name: now[name] for name in ("the data", _SPLIT)}
 
     def identity(self) -> dict[str, Any]:
         """All that decides which rows each step and each validation sees. A resumed run must match it."""

@@ -24,7 +24,7 @@ FORMAT_VERSION = 1
 """The version of the rows that the `label` command writes."""
 
 _PROBLEMS_KEPT = 5
-_HOW_TO_SKIP = "To leave such rows out, add --data.skip_bad_rows true."
+HOW_TO_SKIP = "To leave such rows out, add --data.skip_bad_rows true."
 
 # A row's place, the row as stored, and the rows to read from it: itself, or what `convert` made of it.
 Entry = tuple[int, Any, list[Row] | BadRow]
@@ -123,7 +123,9 @@ def _entries(table: Table, convert: Converter | None, spellings: dict[str, None]
 def _collect(
     entries: Iterable[Entry], layout: Layout, table: Table, skip_bad_rows: bool, keep_rows: bool
 ) -> ReadResult[Any]:
-    result = ReadResult[Any](table.name, layout.name, table.format, table.remarks, table.left_out)
+    result = ReadResult[Any](
+        table.name, layout.name, table.format, table.remarks, table.left_out, unit=table.unit
+    )
     for place, original, rows in entries:
         result.rows += 1
         try:
@@ -133,7 +135,7 @@ def _collect(
         except BadRow as error:
             problem = f"{table.at(place)}: {error}."
             if not skip_bad_rows:
-                raise UserError(f"{problem} {_HOW_TO_SKIP}") from None
+                raise UserError(f"{problem} {HOW_TO_SKIP}") from None
             result.skipped["broken" if error.field is None else f"bad {error.field}"] += 1
             if len(result.problems) < _PROBLEMS_KEPT:
                 result.problems.append(problem)
@@ -145,6 +147,7 @@ def _collect(
             result.skipped[reason] += 1
             continue
         result.records += records
+        result.places += [place] * len(records)
         if type(records[0]) is Label:
             _require_one_kind(result.records[0], records, table.at(place))
         if keep_rows:

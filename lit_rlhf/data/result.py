@@ -29,6 +29,8 @@ class ReadResult(Generic[Record]):
     skipped: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # the first broken rows, under `skip_bad_rows`
     spellings: list[str] = field(default_factory=list)  # the file's own spelling of each renamed column
+    unit: str = "line"
+    places: list[int] = field(default_factory=list, repr=False)  # of each record's row
     originals: list[Row] = field(default_factory=list, repr=False)  # each record's row, under `keep_rows`
 
     @property
@@ -43,15 +45,12 @@ class ReadResult(Generic[Record]):
     @cached_property
     def fingerprint(self) -> str:
         """A digest of the records and their order. The file's name, format and column order play no part."""
-        digest = hashlib.sha256()
-        for start in range(0, len(self.records), _HASHED_AT_ONCE):
-            contents = list(map(_content, self.records[start : start + _HASHED_AT_ONCE]))
-            try:
-                text = json.dumps(contents, sort_keys=True, default=as_json)
-            except TypeError:  # keys that JSON cannot hold or sort
-                text = json.dumps(as_json(contents), sort_keys=True)
-            digest.update(text.encode())
-        return digest.hexdigest()
+        return fingerprint_of(self.records)
+
+    def place_of(self, record: Record) -> str | None:
+        """Such as `a.csv, line 3`, if it is one of these."""
+        places = (place for each, place in zip(self.records, self.places, strict=False) if each is record)
+        return next((f"{self.name}, {self.unit} {place}" for place in places), None)
 
     def summary(self) -> str:
         """One line that accounts for every row."""
@@ -64,6 +63,18 @@ class ReadResult(Generic[Record]):
         if self.left_out:
             line += "; left out " + ", ".join(counted(count, what) for what, count in self.left_out.items())
         return one_line(line + ".", 2000)
+
+
+def fingerprint_of(records: list[Any]) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(records), _HASHED_AT_ONCE):
+        contents = list(map(_content, records[start : start + _HASHED_AT_ONCE]))
+        try:
+            text = json.dumps(contents, sort_keys=True, default=as_json)
+        except TypeError:  # keys that JSON cannot hold or sort
+            text = json.dumps(as_json(contents), sort_keys=True)
+        digest.update(text.encode())
+    return digest.hexdigest()
 
 
 def _content(record: Example | Label) -> Any:

@@ -42,21 +42,28 @@ def group_advantages(
     `greedy` subtracts the argmax response's reward (SCST, Rennie et al. 2017), `mean` the mean of the k (Laban et
     al. 2021), and `leave_one_out` the mean of the other k − 1 (RLOO). `normalize` divides by the group's sample
     standard deviation (with the greedy reward, if that is the baseline), unless that is 0.
+
+    A reward of NaN is missing: it counts in no mean and gets 0, as does one that is left without a baseline.
     """
-    k = rewards.shape[1]
+    present = ~rewards.isnan()
+    k = present.sum(1, keepdim=True)
     # Measured from the first reward, so that equal rewards give exactly zero rather than rounding noise.
-    offsets = rewards - rewards[:, :1]
+    offsets = rewards - rewards.gather(1, present.int().argmax(1, keepdim=True))
     if baseline == "greedy":
         assert greedy_rewards is not None
         advantages = rewards - greedy_rewards[:, None]
     else:
-        advantages = offsets - offsets.mean(1, keepdim=True)
+        advantages = offsets - offsets.nanmean(1, keepdim=True)
         if baseline == "leave_one_out":
             advantages = advantages * k / (k - 1)
     if normalize:
         # Samples that agree with each other but not with the greedy response must not be divided by nearly 0.
-        spread = (torch.nn.functional.pad(advantages, (0, 1)) if baseline == "greedy" else offsets).std(
-            1, keepdim=True
-        )
+        spread = _nanstd(torch.nn.functional.pad(advantages, (0, 1)) if baseline == "greedy" else offsets)
         advantages = advantages / torch.where(spread > 1e-8, spread, 1)
-    return advantages
+    return advantages.nan_to_num(0.0)
+
+
+def _nanstd(values: Tensor) -> Tensor:
+    """The sample standard deviation of each row's numbers, [P, 1]."""
+    squares = (values - values.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)
+    return (squares / ((~values.isnan()).sum(1, keepdim=True) - 1)).sqrt()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_rlhf.common import Count, Positive, PositiveShare, UserError, Whole, check_options, formerly, require
 from lit_rlhf.functional.padding import places_in, spread
-from lit_rlhf.models.text import Side, chat_ids, shorten, text_ids
+from lit_rlhf.models.text import Side, chat_ids, rendered, shortened, text_ids
 from lit_rlhf.records import Prompt, transcript
 from lit_rlhf.records.rollout import ActorOutput, Rollout, TokenizedPrompt
 
@@ -128,35 +128,48 @@ class Actor(nn.Module, ABC):
 
     def encode(self, prompt: Prompt) -> TokenizedPrompt:
         """Apply the templates. A prompt that is too long loses content, never its template."""
-        content = prompt
-        while (excess := len(ids := self._prompt_ids(content)) - self.prompt_limit) > 0:
-            shorter = shorten(self.tokenizer, content, excess, self.settings.truncate)
-            if shorter is None:
-                raise UserError(
-                    f"The template alone takes {len(ids)} tokens, and max_prompt_tokens allows "
-                    f"{self.prompt_limit}. Raise it or shorten the template."
-                )
-            content = shorter
+        limit, ids = self.prompt_limit, self._prompt_ids(prompt)
+        if truncated := len(ids) > limit:
+            side = self.settings.truncate
+            ids = self._prompt_ids(
+                shortened(self.tokenizer, prompt, lambda each: len(self._prompt_ids(each)), limit, side)
+            )
+        require(
+            len(ids) <= limit,
+            f"The template alone takes {len(ids)} tokens, and max_prompt_tokens allows {limit}. Raise it or "
+            "shorten the template.",
+        )
         if not ids:
             start = self.tokenizer.bos_token_id
             ids = [start if start is not None else self.tokenizer.eos_token_id or 0]
-        return TokenizedPrompt(tuple(ids), truncated=content is not prompt)
+        return TokenizedPrompt(tuple(ids), truncated)
 
-    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Raise if the chat template refuses one of these. It is quick, as nothing is tokenised."""
+        if self.tokenizer.chat_template and type(self).encode is Actor.encode:
+            conversations = [each for each in map(self._templated, prompts) if not isinstance(each, str)]
+            if conversations:
+                rendered(self.tokenizer, conversations, open_turn=True)
+
+    def _templated(self, prompt: Prompt) -> Prompt:
         settings = self.settings
         if isinstance(prompt, str):
             prompt = settings.prompt_template.replace("{prompt}", prompt)
             if not settings.chat and settings.system_prompt is None:
-                return text_ids(self.tokenizer, prompt)
+                return prompt
             prompt = [{"role": "user", "content": prompt}]
         elif prompt[-1]["role"] == "user":
             content = settings.prompt_template.replace("{prompt}", prompt[-1]["content"])
             prompt = [*prompt[:-1], {**prompt[-1], "content": content}]
         if settings.system_prompt is not None and prompt[0]["role"] != "system":
             prompt = [{"role": "system", "content": settings.system_prompt}, *prompt]
-        if self.tokenizer.chat_template:
-            return chat_ids(self.tokenizer, prompt, open_turn=True)
-        return text_ids(self.tokenizer, transcript(prompt))
+        return prompt
+
+    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+        prompt = self._templated(prompt)
+        if self.tokenizer.chat_template and not isinstance(prompt, str):
+            return chat_ids(self.tokenizer, prompt, open_turn=True, limit=self.prompt_limit)
+        return text_ids(self.tokenizer, transcript(prompt), limit=self.prompt_limit)
 
 
 def distinct(prompts: Sequence[TokenizedPrompt]) -> tuple[list[tuple[int, ...]], Tensor]:

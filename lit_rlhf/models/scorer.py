@@ -21,8 +21,8 @@ from lit_rlhf.models.layers import blocks
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.sharding import is_sharded
-from lit_rlhf.models.text import chat_ids, cut_text, reading_limit, shorten, text_ids
-from lit_rlhf.records import Prompt, join, transcript
+from lit_rlhf.models.text import chat_ids, cut_text, reading_limit, rendered, shortened, text_ids, window
+from lit_rlhf.records import Message, Prompt, join, transcript
 
 Reads = Literal["response", "joined", "pair", "chat"]
 
@@ -71,43 +71,57 @@ class Scorer(nn.Module):
         view.settings = replace(old, reads=reads or old.reads, max_length=length)
         return view
 
+    def _conversation(self, prompt: Prompt, response: str) -> list[Message] | None:
+        """If the chat template is what joins them."""
+        reads = self.settings.reads
+        if (
+            reads == "response"
+            or not self.tokenizer.chat_template
+            or (reads != "chat" and isinstance(prompt, str))
+        ):
+            return None
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return [*turns, {"role": "assistant", "content": response}]
+
+    def check(self, prompts: Sequence[Prompt]) -> None:
+        """Raise if the chat template refuses one of these."""
+        if conversations := [each for prompt in prompts if (each := self._conversation(prompt, "Yes."))]:
+            rendered(self.tokenizer, conversations, open_turn=False)
+
     def _tokenize(self, prompt: Prompt, response: str) -> Encoded:
-        tokenizer, reads = self.tokenizer, self.settings.reads
-        if reads == "response":
-            return Encoded(tuple(text_ids(tokenizer, response)))
-        if tokenizer.chat_template and (reads == "chat" or not isinstance(prompt, str)):
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            answer = {"role": "assistant", "content": response}
-            return Encoded(tuple(chat_ids(tokenizer, [*turns, answer], open_turn=False)))
+        tokenizer, reads, limit = self.tokenizer, self.settings.reads, self.max_length
+        if conversation := self._conversation(prompt, response):
+            return Encoded(tuple(chat_ids(tokenizer, conversation, open_turn=False, limit=limit)))
         if reads == "pair":
-            pair = tokenizer([transcript(prompt)], [response], verbose=False)
+            texts = ([window(tokenizer, text, limit)] for text in (transcript(prompt), response))
+            pair = tokenizer(*texts, verbose=False)
             return Encoded(tuple(pair["input_ids"][0]), tuple(pair.get("token_type_ids", [()])[0]))
-        return Encoded(tuple(text_ids(tokenizer, join(prompt, response))))
+        text = response if reads == "response" else join(prompt, response)
+        return Encoded(tuple(text_ids(tokenizer, text, limit=limit)))
 
     def encode(self, prompt: Prompt, responses: Sequence[str], group: int = 0) -> list[Encoded]:
         """A prompt's responses, each behind the same prompt.
 
         What is too long is taken from the start of the prompt, and only when that is gone from a response's end.
         """
-        kept = prompt
-        while True:
+
+        def longest(prompt: Prompt) -> int:
+            return max(len(self._tokenize(prompt, response).ids) for response in responses)
+
+        kept, rows = prompt, [self._tokenize(prompt, response) for response in responses]
+        if max(len(row.ids) for row in rows) > self.max_length and self.settings.reads != "response":
+            kept = shortened(self.tokenizer, prompt, longest, self.max_length, "start")
             rows = [self._tokenize(kept, response) for response in responses]
-            excess = max(len(row.ids) for row in rows) - self.max_length
-            if excess <= 0 or self.settings.reads == "response":
-                break
-            if (shorter := shorten(self.tokenizer, kept, excess, "start")) is None:
-                break
-            kept = shorter
         fitted = []
         for row, response in zip(rows, responses, strict=True):
             text = response
             while (excess := len(row.ids) - self.max_length) > 0:
                 if not text:
                     raise UserError(f"max_length {self.max_length} leaves no room beside the special tokens.")
-                text = cut_text(self.tokenizer, text, excess, "end")
+                text = cut_text(self.tokenizer, text, excess, "end", self.max_length)
                 row = self._tokenize(kept, text)
             ids = row.ids or (self.tokenizer.eos_token_id or 0,)
-            fitted.append(Encoded(ids, row.segments, group, kept is not prompt, text is not response))
+            fitted.append(Encoded(ids, row.segments, group, kept != prompt, text is not response))
         return fitted
 
     def forward(self, rows: Sequence[Encoded], held_whole: bool = False) -> Tensor:

@@ -15,11 +15,12 @@ from lit_rlhf.functional.logprobs import logprobs_from_logits
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.text import context_length
+from lit_rlhf.models.text import context_length, window
 from lit_rlhf.records import Prompt
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 LABELS = {0: "DROP", 1: "KEEP"}
+_WIDEST = 8  # times the limit, of a text that is tokenised
 _WORD = re.compile(r"\S+")
 _PIECE = re.compile(r"\w+")
 
@@ -50,6 +51,7 @@ class SelectorActor(Actor):
     def encode(self, prompt: Prompt) -> TokenizedPrompt:
         """Words that lie beyond the token limit are dropped, whole."""
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        text = window(self.tokenizer, text, _WIDEST * self.prompt_limit, self.settings.truncate)
         spans = [word.span() for word in _WORD.finditer(text)]
         first, last = 0, len(spans)
         while True:

@@ -13,7 +13,18 @@ import torch
 from lightning import LightningModule
 from torch.optim import Optimizer
 
-from lit_rlhf.common import Count, NonNegative, Positive, Whole, as_list, check_options, delegated, require
+from lit_rlhf.common import (
+    Count,
+    NonNegative,
+    Positive,
+    Whole,
+    as_list,
+    check_options,
+    delegated,
+    local_path,
+    require,
+)
+from lit_rlhf.common.secrets import hidden, holds_placeholder, revealed, scrub_command_line
 from lit_rlhf.common.seeding import run_seed, seed_globals
 from lit_rlhf.fast.allocator import keep_freed_memory
 from lit_rlhf.fast.attention import avoid_cudnn_attention
@@ -28,14 +39,15 @@ from lit_rlhf.models.loading.loaded import Lora, Model
 from lit_rlhf.models.loading.loader import Loader
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quantization import Quantize
-from lit_rlhf.models.loading.sources import Sources
+from lit_rlhf.models.loading.sources import Sources, with_moved_models
 from lit_rlhf.models.sharding import unsharded
 from lit_rlhf.models.text import Side
 from lit_rlhf.modules.released import honour_overrides, with_released_names
 from lit_rlhf.records import Batch, Evaluation, Prompt, Report
+from lit_rlhf.rewards.reward import comparable
 from lit_rlhf.rollouts.collector import Collector
 from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
-from lit_rlhf.run.checkpoint import read_checkpoint
+from lit_rlhf.run.checkpoint import is_checkpoint, read_checkpoint
 from lit_rlhf.training import loop, preflight
 from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.checkpointing import (
@@ -253,6 +265,10 @@ class TuningModule(LightningModule, ABC):
         """Load the networks and the frozen models. Override it to check first what needs no model."""
         self.build()
 
+    def _check_rows(self, records: Sequence[Any]) -> None:
+        """Raise now, as a `UserError`, what a step would raise on meeting one of these rows."""
+        self.actor.check([record.prompt for record in records])
+
     def _workload(self) -> Workload:
         """For the estimate of memory. The prompts with the most characters stand for the longest."""
         longest = heapq.nlargest(8, self.data.splits["train"], key=lambda example: len(str(example.prompt)))
@@ -339,7 +355,7 @@ class TuningModule(LightningModule, ABC):
     def save_pretrained(self, folder: str | Path, *, merge: bool = False) -> None:
         """Write the weights as they are now, as `export` would. `merge` folds a LoRA adapter into its base."""
         self.build()
-        weights, path = self.state_dict(keep_vars=True), Path(folder).expanduser()
+        weights, path = self.state_dict(keep_vars=True), local_path(folder, "The folder")
         model = self.checkpointer.copy_of_model(self._networks(), weights, self.sources, self.ranks.rank == 0)
         self.ranks.on_first(
             lambda: export_into(self.loader.with_base(model, self.pretrained), path, merge=merge)
@@ -357,7 +373,9 @@ class TuningModule(LightningModule, ABC):
 
     def scoring(self) -> dict[str, Any]:
         """The options that `val/score` depends on. Scores under different ones cannot be compared."""
-        return {name: self.hparams.get(name) for name in (*ACTOR_SETTINGS, *_SCORING_OPTIONS)}
+        options = {name: self.hparams.get(name) for name in (*ACTOR_SETTINGS, *_SCORING_OPTIONS)}
+        rows = {"rows": self.data.validation_fingerprint} if self._trainer and self.data else {}
+        return options | {"rewards": comparable(options["rewards"])} | rows
 
     def snapshot(self) -> dict[str, Any]:
         """A copy on the CPU of all that training changes. A callback may keep it in its `state_dict`."""
@@ -365,7 +383,9 @@ class TuningModule(LightningModule, ABC):
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Go back to a snapshot, in place. The step, the data position and the schedule carry on."""
+        was_mid_update, self.progress.mid_update = self.progress.mid_update, True
         self.learner.restore(dict(self.named_parameters()), snapshot)
+        self.progress.mid_update = was_mid_update
 
     # Lightning's hooks
 
@@ -381,10 +401,15 @@ class TuningModule(LightningModule, ABC):
             loop.install_loop(trainer)
         self._trainer = trainer
 
+    def prepare_data(self) -> None:
+        """The ranks have been launched by now, and no logger has started."""
+        scrub_command_line()
+
     def setup(self, stage: str) -> None:
         trainer, progress = self.trainer, self.progress
         self.ranks, self.seed, self.learner.strategy = ranks_of(trainer), run_seed(), trainer.strategy
         self.loader.device = progress.device = self.ranks.device
+        self.collector.stopper.connect(self.ranks)
         preflight.check_sharding(trainer, self.sharded, self.learner.optimizer_name, self.loader.quantize)
         install_plugins(trainer.strategy)
         self.loader.held["mapped"] = isinstance(trainer.strategy, FSDP2Strategy)
@@ -411,6 +436,9 @@ class TuningModule(LightningModule, ABC):
                 lambda: {name: self.sources.resolve(name) for name in self.sources.named}
             )
         self.ranks.gather(self._prepare)
+        if self.data.check_rows(self._check_rows, self.ranks) and stage == "fit":  # some were left out
+            progress.steps_per_epoch = len(self.data.train_dataloader())
+            self._move_to(self.global_step)
         if self.ranks.size > 1:
             require_same_on_all_ranks(self.ranks.gather(self._identity))
 
@@ -418,7 +446,7 @@ class TuningModule(LightningModule, ABC):
         loop.set_position(self.trainer, step, self.steps_per_epoch)
         self.progress.step = step
         if step == 0:
-            self.progress.validated_step = None
+            self.progress.validated_step = self.progress.heard = None
 
     def configure_model(self) -> None:
         if not self._trainer:
@@ -504,8 +532,8 @@ class TuningModule(LightningModule, ABC):
 
     @property
     def hparams_initial(self) -> Any:
-        """What the loggers get. A reward's options may be secret."""
-        return {name: value for name, value in self.hparams.items() if name != "rewards"}
+        """What the loggers get."""
+        return hidden({name: value for name, value in self.hparams.items() if name != "rewards"})
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """Under LoRA, only what trains."""
@@ -533,16 +561,22 @@ class TuningModule(LightningModule, ABC):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_dir()):
+        if not (isinstance(checkpoint_path, str | Path) and is_checkpoint(checkpoint_path)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+        checkpoint = with_moved_models(read_checkpoint(checkpoint_path), checkpoint_path)
+        for name, value in checkpoint[
+            "hyper_parameters"
+        ].items():  # a reward asks for its secrets when it is made
+            if name not in ("rewards", *kwargs) and holds_placeholder(value):
+                kwargs[name] = revealed(value)
+        if len(args) > 1 or "hparams_file" in kwargs:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         device = args[0] if args else kwargs.pop("map_location", None)
         kwargs.pop("weights_only", None)  # always so
-        return loop.module_from(cls, read_checkpoint(checkpoint_path), kwargs.pop("strict", None), kwargs).to(
-            device or "cpu"
-        )
+        return loop.module_from(cls, checkpoint, kwargs.pop("strict", None), kwargs).to(device or "cpu")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["hyper_parameters"] = dict(self.hparams)
+        checkpoint["hyper_parameters"] = hidden(dict(self.hparams))
         networks = self._networks()
         run = {"sources": self.sources.record(), "identity": self._identity(), "state": self._state()}
         self.checkpointer.write(checkpoint, type(self), networks, run)
@@ -554,7 +588,8 @@ class TuningModule(LightningModule, ABC):
         resumes = self._trainer is not None and self.trainer.state.fn == "fit"
         if resumes:
             require_same_weights(checkpoint["state_dict"], self.state_dict())
-            require_same_run(ours["identity"], self._identity())
+            data_changed = self.data.accepts_change_from(ours["identity"])
+            require_same_run(ours["identity"] | data_changed, self._identity())
         mesh = self.trainer.strategy.mesh if self.sharded else None
         self.ranks.gather(lambda: self.checkpointer.place(checkpoint, self.state_dict(), mesh, resumes))
         if resumes:
@@ -562,7 +597,9 @@ class TuningModule(LightningModule, ABC):
             self._move_to(checkpoint["global_step"])
         elif self._trainer is not None and self.trainer.evaluating:
             self.data.require_unseen(ours["identity"], "test" if self.trainer.testing else "val")
-        before = checkpoint["hyper_parameters"]
-        self._load_state(
-            ours["state"], {name for name, now in self.hparams.items() if before.get(name, now) != now}
+        before, now = (
+            hidden(dict(each)) | {"rewards": comparable(each.get("rewards"))}
+            for each in (checkpoint["hyper_parameters"], self.hparams)
         )
+        changed = {name for name, value in now.items() if before.get(name, value) != value}
+        self._load_state(ours["state"], changed | ({"data"} if resumes and data_changed else set()))

@@ -1,5 +1,6 @@
 """What the methods that learn from rewards share: generate, score, and measure the KL from the reference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from lit_rlhf.common import Count, NonNegative, Positive, as_list, check_options, delegated, formerly, require
 from lit_rlhf.common.options import Within
+from lit_rlhf.common.secrets import hidden
 from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.loading.loaded import Model
@@ -84,7 +86,9 @@ class Policy(TuningModule):
         self.reference_name = (
             None if reference is False else reference if isinstance(reference, str) else self.pretrained
         )
-        self._store_options(rewards=[to_spec(reward) for reward in as_list(rewards)], reference=reference)
+        self._store_options(
+            rewards=hidden([to_spec(reward) for reward in as_list(rewards)]), reference=reference
+        )
         self.collector.reward_specs = as_list(rewards)
         self.collector.mix, self.collector.no_stop_score = mix, no_stop_score
         self.controls = Controls(temperature, ())
@@ -123,6 +127,7 @@ class Policy(TuningModule):
         self.report.samples = samples = samples_of(batch.records, scored, greedy_last=with_greedy)
         sampled = scored.select([row for row, sample in enumerate(samples) if not sample.greedy])
         metrics = self._measure(sampled, self.num_samples)
+        self.report.metrics["train/missing"] = metrics.pop("missing")
         self.record({name: value for name, value in metrics.items() if "/" not in name})
         self.record({"kl_coef": self.kl_coef, "temperature": self.controls.temperature})
         self.report.metrics |= {name: value for name, value in metrics.items() if "/" in name}
@@ -147,7 +152,7 @@ class Policy(TuningModule):
         )
         rollout = replace(rollout, reference_logprobs=collector.reference_logprobs(rollout, self.temperature))
         metrics = self._measure(rollout, 1)
-        score = metrics["reward"] - self.kl_controller.initial * metrics.get("kl", 0.0)
+        score = metrics.get("reward", math.nan) - self.kl_controller.initial * metrics.get("kl", 0.0)
         return Evaluation(
             {"score": score, **metrics}, samples_of(records, rollout, greedy_last=self.val_greedy)
         )
@@ -172,6 +177,10 @@ class Policy(TuningModule):
             shards = self.loader.held["mapped"] and self.shard_reference
             pretrained = self.loader.open(self.reference_name, mapped=shards)
             self.collector.reference = load_reference(pretrained, self.actor, self.dtypes.frozen)
+
+    def _check_rows(self, records: Sequence[Any]) -> None:
+        super()._check_rows(records)
+        self.collector.reward_set.check(records)
 
     def _place(self) -> None:
         super()._place()

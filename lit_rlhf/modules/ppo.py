@@ -130,9 +130,18 @@ class PPOPolicy(Policy):
 
     def estimate(self, scored: Rollout) -> Experience:
         """Advantages and returns [N, T] from the scores, the KL penalty and the critic's values."""
-        mask, scores = scored.loss_mask, scored.score
+        scores, kept = scored.score, scored.has_score
         if self.leave_one_out:
-            scores = group_advantages(scores.view(-1, self.num_samples), "leave_one_out").flatten()
+            groups = kept.view(-1, self.num_samples)
+            scores = scores.masked_fill(~kept, torch.nan).view_as(groups)
+            scores, kept = (
+                group_advantages(scores, "leave_one_out").flatten(),
+                groups & (groups.sum(1, True) > 1),
+            )
+        mask = scored.loss_mask & kept.view(-1, 1)
+        scored = replace(scored, missing=~kept.flatten())
+        if not mask.any():
+            return Experience(scored, torch.zeros_like(scored.values), scored.values)
         rewards = token_rewards(scores, scored.old_logprobs - scored.reference_logprobs, mask, self.kl_coef)
         if scored.token_rewards is not None:
             rewards = rewards + scored.token_rewards
@@ -145,8 +154,12 @@ class PPOPolicy(Policy):
     def update(self, experience: Experience, epochs: int) -> None:
         """`epochs` passes over the rollout in shuffled minibatches, each one optimizer step."""
         rollout, steps = experience.rollout, []
+        kept = rollout.has_score.nonzero()[:, 0].numpy()
+        if not len(kept):
+            self.record({"updates": 0})
+            return
         orders = [
-            permutation(len(rollout), self.seed, "minibatch", self.report.step, n) for n in range(epochs)
+            kept[permutation(len(kept), self.seed, "minibatch", self.report.step, n)] for n in range(epochs)
         ]
         minibatches = [
             part for order in orders for part in even_split(order.tolist(), self.minibatches) if part
@@ -233,7 +246,7 @@ class PPOPolicy(Policy):
         super()._load_state(state, changed)
         if self.corpus is not None:
             self.corpus.cache = {name: tensor.clone() for name, tensor in (state["corpus"] or {}).items()}
-            if "rewards" in changed:  # the corpus is scored anew
+            if {"rewards", "data"} & changed:  # the corpus is scored anew
                 self.corpus.cache = {}
 
     def restore(self, snapshot: dict[str, Any]) -> None:

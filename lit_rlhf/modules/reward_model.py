@@ -138,6 +138,9 @@ class RewardModel(TuningModule):
         )
         return [[next(scores) for _ in responses] for _, responses in rows]
 
+    def _check_rows(self, records: Sequence[Label]) -> None:
+        self.scorer.check([record.prompt for record in records])
+
     def _encode(self, labels: Sequence[Label]) -> tuple[list[EncodedLabel], dict[str, float]]:
         """The labels that still tell their responses apart once cut to length, and what the cutting cost."""
         encoded = [

@@ -68,29 +68,34 @@ class SCSTPolicy(Policy):
         reward − β KL. Added to the loss, it would not be.
         """
         k = self.num_samples
-        plain, kl = scored.total_reward.view(prompts, -1), scored.kl.view(prompts, -1)
+        present = scored.has_score.view(prompts, -1)
+        plain = scored.total_reward.view_as(present).masked_fill(~present, torch.nan)
+        kl, first = scored.kl.view_as(present), plain.gather(1, present.int().argmax(1, keepdim=True))
         # Where only rounding tells a prompt's responses apart, Adam would scale it up to a full step.
-        is_tied = ((plain == plain[:, :1]) & (kl.abs() < _KL_ROUNDING)).all(1, keepdim=True)
+        is_tied = (((plain == first) & (kl.abs() < _KL_ROUNDING)) | ~present).all(1, keepdim=True)
         rewards = plain - self.kl_coef * kl.masked_fill(is_tied, 0)
         greedy = rewards[:, k] if self.baseline == "greedy" else None
         advantages = group_advantages(
             rewards[:, :k], self.baseline, greedy, normalize=self.normalize_advantages
         )
+        compared = present[:, :k] & (present[:, :k].sum(1, True) > 1 if greedy is None else present[:, k:])
+        weights = torch.zeros_like(rewards)
+        if not compared.any():
+            return weights.flatten().float()
+        answered = compared.any(1)
         self.record(
             {
-                "best_reward": float(plain[:, :k].amax(1).mean()),
-                "beat_baseline": float((advantages > 0).float().mean()),
+                "best_reward": float(plain[answered, :k].nan_to_num(-torch.inf).amax(1).mean()),
+                "beat_baseline": float((advantages > 0)[compared].float().mean()),
             }
         )
         if greedy is not None:
-            self.record({"greedy_reward": float(plain[:, k].mean())})
-        weights = torch.zeros_like(rewards)
+            self.record({"greedy_reward": float(plain[:, k].nanmean())})
         if self.aggregate == "mean":
             weights[:, :k] = advantages / k
-        else:
-            best = rewards[:, :k].argmax(1, keepdim=True)
-            weights.scatter_(1, best, advantages.gather(1, best))
-        return weights.flatten().float() / prompts
+            return weights.flatten().float() / (int(compared.sum()) / k)
+        best = rewards[:, :k].nan_to_num(-torch.inf).argmax(1, keepdim=True)
+        return weights.scatter(1, best, advantages.gather(1, best)).flatten().float() / int(answered.sum())
 
     def update(self, rollout: Rollout, weights: Tensor) -> None:
         """Rows of weight zero have no gradient and are left out. With none left, no step is taken."""

@@ -62,19 +62,32 @@ class Scores:
     values: Tensor  # [N, R], NaN where a reward does not apply
     metrics: dict[str, list[float]] = field(default_factory=dict)  # from the rewards' `log_metric`
     extras: list[dict[str, Any]] = field(default_factory=list)  # from their `log_extra`, one a response
+    failed: Tensor = _LATER  # [N, R], True where a reward has no score because it failed
+    costs: dict[str, float] = field(default_factory=dict)  # each reward's failures, retries and seconds
+
+    def __post_init__(self) -> None:
+        if self.failed is None or self.failed.shape != self.values.shape:
+            object.__setattr__(self, "failed", torch.zeros(self.values.shape, dtype=torch.bool))
 
     @classmethod
     def concat(cls, parts: Sequence["Scores"]) -> "Scores":
+        """Counts add up. Of seconds the most count, as ranks score side by side."""
         metrics: dict[str, list[float]] = {}
+        costs: dict[str, float] = {}
         for name, values in (item for part in parts for item in part.metrics.items()):
             metrics.setdefault(name, []).extend(values)
+        for name, cost in (item for part in parts for item in part.costs.items()):
+            costs[name] = (max if name.startswith("time/") else sum)((costs.get(name, 0.0), cost))
         extras = [extra for part in parts for extra in part.extras]
-        return cls(parts[0].names, torch.cat([part.values for part in parts]), metrics, extras)
+        scores, failed = (
+            torch.cat([part.values for part in parts]),
+            torch.cat([part.failed for part in parts]),
+        )
+        return cls(parts[0].names, scores, metrics, extras, failed, costs)
 
     def select(self, rows: list[int]) -> "Scores":
-        return replace(
-            self, values=self.values[rows], extras=self.extras and [self.extras[row] for row in rows]
-        )
+        extras = self.extras and [self.extras[row] for row in rows]
+        return replace(self, values=self.values[rows], extras=extras, failed=self.failed[rows])
 
     def means(self) -> dict[str, float]:
         """`reward/<name>` over the rows that each reward applies to, and whatever the rewards logged."""
@@ -104,6 +117,9 @@ class Rollout:
     score: Tensor = _LATER  # [N], the mix of the rewards
     reward_scores: Scores = _LATER
     token_rewards: Tensor = _LATER  # [N, T], earned at single tokens, beside the score
+    missing: Tensor = (
+        _LATER  # [N], True where a response has no score. Its `score` is then 0, and means nothing
+    )
 
     def __post_init__(self) -> None:
         if self.loss_mask is None:
@@ -163,6 +179,11 @@ class Rollout:
     @property
     def lengths(self) -> Tensor:
         return self.attention_mask.sum(1)
+
+    @property
+    def has_score(self) -> Tensor:
+        """[N], the responses to learn from."""
+        return torch.ones(len(self), dtype=torch.bool) if self.missing is None else ~self.missing
 
     @property
     def kl(self) -> Tensor:

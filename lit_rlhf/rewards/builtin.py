@@ -46,6 +46,9 @@ class BuiltIn(ABC):
         column = getattr(self, "column", None)
         return [] if column is None else [column]
 
+    def check(self, prompts: list[Prompt], *columns: list[Any]) -> None:  # noqa: B027 (most take any row)
+        """Raise a `UserError` if `score` would refuse one of these rows. Every row is checked before training."""
+
     def model_names(self) -> list[str]:
         """The models that it loads, so that a wrong name is caught before any loads."""
         return [str(self.model)] if hasattr(self, "model") else []

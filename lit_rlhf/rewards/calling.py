@@ -3,14 +3,16 @@
 import inspect
 import math
 import traceback
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from lit_rlhf.common import UserError, first_line, one_line, require
+from lit_rlhf.common.secrets import scrubbed
 from lit_rlhf.records import Prompt, transcript
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.reward import Reward
@@ -27,6 +29,14 @@ class TrainerState:
     max_steps: int = 0
     epoch: float = 0.0
     is_world_process_zero: bool = True
+
+
+class Rows(NamedTuple):
+    """What is being scored, for messages."""
+
+    prompts: Sequence[Prompt]
+    texts: Sequence[str]
+    first: int  # the first row's number in the whole batch
 
 
 def is_async(reward: Reward) -> bool:
@@ -63,48 +73,55 @@ def accepted(reward: Reward, offered: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-@contextmanager
-def blaming(reward: Reward) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, UserError):
-            raise UserError(f"The reward {reward.name} failed: {error}") from error
-        frames = traceback.extract_tb(error.__traceback__)
-        package = str(Path(__file__).parents[1])
-        theirs = [
-            frame
-            for frame in frames
-            if not frame.filename.startswith(package) and "/lib/python" not in frame.filename
-        ]
-        place = (theirs or frames)[-1]
-        raise UserError(
-            f"The reward {reward.name} raised {first_line(error)}\n(at {place.filename}, line {place.lineno})"
-        ) from error
+def blamed(reward: Reward, error: BaseException) -> UserError:
+    frames, package = traceback.extract_tb(error.__traceback__), str(Path(__file__).parents[1])
+    theirs = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith(package) and "/lib/python" not in frame.filename
+    ]
+    place = "".join(f"\n(at {frame.filename}, line {frame.lineno})" for frame in (theirs or frames)[-1:])
+    if isinstance(error, UserError):
+        what = f"failed: {error}"
+    elif isinstance(error, SystemExit):
+        what = f"called sys.exit({error.code!r}){place}"
+    elif isinstance(error, torch.OutOfMemoryError):
+        what = f"ran out of memory. Give its model dtype bfloat16, or lower its max_length.{place}"
+    else:
+        what = f"raised {first_line(error)}{place}"
+    blame = UserError(scrubbed(f"The reward {reward.name} {what}"))
+    blame.__cause__ = error
+    return blame
 
 
-def checked(
-    reward: Reward, result: Any, prompts: Sequence[Prompt], texts: Sequence[str], first: int
-) -> list[float]:
-    """The result as floats, with NaN for None. `first` is the first row's number in the whole batch."""
+def checked(reward: Reward, result: Any, rows: Rows) -> tuple[list[float], dict[int, str]]:
+    """The result as floats, with NaN for None and for a score that will not do, and what is wrong with each such."""
     values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise UserError(
+            f"The reward {reward.name} must return a list of scores, but returned {_shown(result)}."
+        )
     require(
-        isinstance(values, list | tuple),
-        f"The reward {reward.name} must return a list of scores, but returned {one_line(repr(result), 60)}.",
+        len(values) == len(rows.texts),
+        f"The reward {reward.name} returned {len(values)} scores for {len(rows.texts)} completions.",
     )
-    require(
-        len(values) == len(texts),
-        f"The reward {reward.name} returned {len(values)} scores for {len(texts)} completions.",
-    )
-    scores = []
+    scores, problems = [], {}
     for row, value in enumerate(values):
-        if hasattr(value, "item") and math.prod(value.shape) == 1:
-            value = value.item()
-        if value is not None and not (isinstance(value, Real) and abs(float(value)) < 1e38):
-            raise UserError(
-                f"The reward {reward.name} returned {one_line(repr(value), 60)} for sample {first + row}. "
+        value = value.tolist() if hasattr(value, "tolist") else value
+        while isinstance(value, list | tuple) and len(value) == 1:  # a column, [N, 1]
+            value = value[0]
+        if value is not None and not (isinstance(value, Real) and abs(value) < 1e38):  # type: ignore[operator]
+            problems[row] = (
+                f"The reward {reward.name} returned {_shown(value)} for sample {rows.first + row}. "
                 "A score must be a finite number, or None where the reward does not apply.\n"
-                f"  prompt: {one_line(transcript(prompts[row]))}\n  response: {one_line(texts[row])}"
+                f"  prompt: {one_line(transcript(rows.prompts[row]))}\n  response: {one_line(rows.texts[row])}"
             )
-        scores.append(math.nan if value is None else float(value))
-    return scores
+        scores.append(math.nan if value is None or row in problems else float(value))
+    return scores, problems
+
+
+def _shown(value: Any) -> str:
+    try:
+        return one_line(repr(value), 60)
+    except ValueError:  # Python writes out no integer of over 4,300 digits
+        return "a huge number"

@@ -7,10 +7,17 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.common import UserError
+from lit_rlhf.records.rollout import Scores
 from lit_rlhf.rewards.reward import Reward
 
 Mix = Literal["sum", "mean", "product", "logsum"]
 _LOG_MARGIN = 1e-4
+
+
+def missing_rows(scores: Scores, weights: Sequence[float]) -> Tensor:
+    """[N], True where a reward that counts has failed, or where none of them applies."""
+    used = [index for index, weight in enumerate(weights) if weight != 0]
+    return scores.failed[:, used].any(1) | scores.values[:, used].isnan().all(1)
 
 
 def mix_scores(scores: Tensor, rewards: Sequence[Reward], weights: Sequence[float], mix: Mix) -> Tensor:

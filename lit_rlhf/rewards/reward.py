@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass, fields, is_dataclass
+from dataclasses import KW_ONLY, dataclass, fields, is_dataclass, replace
 from functools import partial, reduce
 from numbers import Integral, Real
 from pathlib import Path
@@ -13,12 +13,23 @@ from typing import Any, Literal
 
 from jsonargparse import Namespace
 
-from lit_rlhf.common import UserError, check_value, first_line, import_object, require
+from lit_rlhf.common import (
+    Positive,
+    UserError,
+    Whole,
+    as_list,
+    check_value,
+    first_line,
+    import_object,
+    require,
+)
+from lit_rlhf.common.secrets import hidden, revealed, scrubbed
 from lit_rlhf.rewards.built_ins.learned import LearnedReward
 from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
 
 Direction = Literal["higher", "lower"]
 Transform = Literal["sigmoid", "clip"]
+OnError = Literal["stop", "skip"]
 UNIMPORTABLE = "<not importable>"
 
 
@@ -33,6 +44,9 @@ class Reward:
         weight: Its weight in the mix, at least 0. With 0 it is only reported.
         direction: Whether `higher` or `lower` scores are better. The logs show a score with its own sign.
         transform: `sigmoid` or `clip` brings its scores into [0, 1], before they are logged and mixed.
+        timeout: Seconds that one call may take, for all its responses.
+        retries: Further tries after a call that fails or times out. The pause before each doubles, from 0.5 s.
+        on_error: When the last try fails too, `stop` saves and ends the run, and `skip` leaves the responses out.
     """
 
     function: Any  # not Callable, which the config parser imports and then cannot write back
@@ -41,6 +55,9 @@ class Reward:
     weight: float = 1.0
     direction: Direction = "higher"
     transform: Transform | None = None
+    timeout: Positive | None = None
+    retries: Whole = 0
+    on_error: OnError = "stop"
 
     def __post_init__(self) -> None:
         if isinstance(self.function, str | Path | dict):
@@ -64,9 +81,14 @@ class Reward:
         )
         check_value(f"The direction of the reward {self.name}", self.direction, Direction)
         check_value(f"The transform of the reward {self.name}", self.transform, Transform | None)
+        check_value(f"The timeout of the reward {self.name}", self.timeout, Positive | None)
+        check_value(f"The retries of the reward {self.name}", self.retries, Whole)
+        check_value(f"The on_error of the reward {self.name}", self.on_error, OnError)
 
 
-_OWN_OPTIONS = [field.name for field in fields(Reward)][1:]
+_OWN_OPTIONS = ["name", "weight", "direction", "transform"]
+# With their defaults. Unlike the others, these go to a function that declares them.
+_FAILURE_OPTIONS = {field.name: field.default for field in fields(Reward)[1 + len(_OWN_OPTIONS) :]}
 
 
 def to_spec(reward: Any) -> Any:
@@ -77,11 +99,49 @@ def to_spec(reward: Any) -> Any:
         with suppress(TypeError):  # it holds a function or an object
             return _plain(reward)
     reward = from_spec(reward)
-    own = _plain({name: getattr(reward, name) for name in _OWN_OPTIONS})
+    own = {name: getattr(reward, name) for name in _OWN_OPTIONS}
+    set_apart = {
+        name: value for name, usual in _FAILURE_OPTIONS.items() if (value := getattr(reward, name)) != usual
+    }
     try:
-        return _plain(_described(reward.function)) | own
+        described = _plain(_described(reward.function))
     except TypeError:
-        return {"reward": UNIMPORTABLE} | own
+        return _plain({"reward": UNIMPORTABLE} | own | set_apart)
+    if set_apart and _named_by(getattr(reward.function, "func", reward.function)) & {*set_apart, "**"}:
+        described = {"reward": described}
+    return described | _plain(own | set_apart)
+
+
+def comparable(specs: Any) -> Any:
+    """Stored rewards without what leaves their scores as they are: secrets, timeouts and retries."""
+
+    def without(spec: Any) -> Any:
+        if not isinstance(spec, dict):
+            return spec
+        spec = {name: without(each) for name, each in spec.items() if name not in _FAILURE_OPTIONS}
+        if isinstance(spec.get("reward"), dict):
+            spec |= spec.pop("reward")
+        return spec["reward"] if list(spec) == ["reward"] else spec
+
+    return specs and hidden([without(spec) for spec in as_list(specs)])
+
+
+def _named_by(target: Any) -> set[str]:
+    """The parameters that a function or a class declares, and `**` if it takes any others."""
+    if not callable(target):
+        return set()
+    names: set[str] = set()
+    bases = [
+        each
+        for each in getattr(target, "__mro__", ())
+        if not each.__module__.startswith(("builtins", "torch."))
+    ]
+    for function in [each.__init__ for each in bases if "__init__" in vars(each)] if bases else [target]:
+        parameters = inspect.signature(function).parameters.values()
+        names = names - {"**"} | {"**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters}
+        if "**" not in names:
+            break
+    return names
 
 
 def _described(function: Any) -> dict[str, Any]:
@@ -132,6 +192,7 @@ def from_spec(spec: Any) -> Reward:
     if isinstance(spec, Namespace):  # the config parser hides why it could not make a class, so try again
         spec = spec.as_dict()
     options = dict(spec) if isinstance(spec, dict) else {"reward": spec}
+    options = revealed(options)
     require(
         "reward" in options or "class_path" in options,
         f"A reward needs the key `reward`, with a built-in ({', '.join(sorted(BUILT_INS))}), an import path "
@@ -144,6 +205,7 @@ def from_spec(spec: Any) -> Reward:
         f"The reward {own.get('name')} was a lambda or an object, which a checkpoint cannot hold. "
         "Pass `rewards=` to load_from_checkpoint.",
     )
+    on_failure = {name: options.pop(name) for name in _FAILURE_OPTIONS if name in options}
     for key in ("init_args", "dict_kwargs"):
         nested = options.pop(key, None) or {}
         require(isinstance(nested, dict), f"The reward {target}: {key} must be a mapping, but is {nested!r}.")
@@ -160,10 +222,16 @@ def from_spec(spec: Any) -> Reward:
         require(
             "function" in options, "Reward needs `function`: a built-in, an import path or a reward model."
         )
-        return from_spec({"reward": options.pop("function"), **options, **own})
+        on_failure |= {name: options.pop(name) for name in _FAILURE_OPTIONS if name in options}
+        return replace(from_spec({"reward": options.pop("function"), **options, **own}), **on_failure)
     if isinstance(target, dict):
         target = _function_of(target)
-    return Reward(_configured(target, options), **own)
+    elif on_failure:
+        theirs, free = _named_by(target), on_failure.keys() - options.keys()
+        # Behind **kwargs we cannot tell whether it reads one, so both get it.
+        options |= {name: on_failure.pop(name) for name in on_failure.copy() if name in free & theirs}
+        options |= {name: value for name, value in on_failure.items() if name in free and "**" in theirs}
+    return Reward(_configured(target, options), **own, **on_failure)
 
 
 def _function_of(spec: Any) -> Any:
@@ -204,11 +272,11 @@ def _configured(target: Any, options: dict[str, Any]) -> Callable[..., Any]:
             return partial(target, **options)
         signature.bind(**options)
     except TypeError as error:
-        known = ", ".join([*signature.parameters, *_OWN_OPTIONS])
+        known = ", ".join([*signature.parameters, *_OWN_OPTIONS, *_FAILURE_OPTIONS])
         raise UserError(f"The reward {name} has wrong options: {error}. It takes: {known}.") from error
     try:
         return target(**options)
     except UserError:
         raise
-    except Exception as error:
-        raise UserError(f"Making the reward {name} raised {first_line(error)}") from error
+    except (Exception, SystemExit) as error:
+        raise UserError(scrubbed(f"Making the reward {name} raised {first_line(error)}")) from error

@@ -1,40 +1,36 @@
 """All the rewards of a run, called together."""
 
-import asyncio
-import inspect
-import os
-import threading
+import logging
+from collections import Counter
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future
-from copy import deepcopy
 from dataclasses import replace
-from functools import cache
 from itertools import count
 from typing import Any
 
 import torch
 
-from lit_rlhf.common import as_list, require
+from lit_rlhf.common import UserError, as_list, counted, require
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.records import Example, cell
 from lit_rlhf.records.rollout import Scores
+from lit_rlhf.rewards.attempts import attempt_all
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.rewards.calling import TrainerState, accepted, blaming, checked, is_async, require_columns
+from lit_rlhf.rewards.calling import Rows, TrainerState, require_columns
 from lit_rlhf.rewards.pool import ModelPool
+from lit_rlhf.rewards.process_state import ProcessState
 from lit_rlhf.rewards.reward import from_spec
+from lit_rlhf.rewards.watchdog import Watchdog
 
+log = logging.getLogger("lit_rlhf")
 
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One loop for the life of a process, as async clients bind to the loop that first uses them."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+_BATCHES_WITHOUT_A_SCORE = 3
 
 
 class RewardSet:
     def __init__(self, rewards: Any) -> None:
-        self.rewards = [from_spec(spec) for spec in as_list(rewards)]
+        self.process_state = ProcessState()
+        with self.process_state.lent(tuning=False):  # importing and making them runs their code too
+            self.rewards = [from_spec(spec) for spec in as_list(rewards)]
         require(
             self.rewards, "There is no reward. Set `rewards` to a built-in, a reward model or a function."
         )
@@ -47,6 +43,7 @@ class RewardSet:
                 self.rewards[index] = replace(reward, name=next(n for n in numbered if n not in self.names))
         self.columns: list[str] = []
         self.pool = ModelPool()
+        self._scoreless: Counter[str] = Counter()  # batches in a row
 
     @property
     def names(self) -> list[str]:
@@ -70,6 +67,16 @@ class RewardSet:
         for built_in in built_ins:
             built_in.prepare(self.pool)
 
+    def check(self, examples: Sequence[Example]) -> None:
+        """Raise now what a built-in would raise on meeting one of these rows."""
+        for reward in self.rewards:
+            if isinstance(built_in := reward.function, BuiltIn):
+                columns = ([cell(example.columns, name) for example in examples] for name in built_in.needs())
+                try:
+                    built_in.check([example.prompt for example in examples], *columns)
+                except UserError as error:
+                    raise UserError(f"The reward {reward.name} cannot take it: {error}") from error
+
     def score(
         self,
         examples: Sequence[Example],
@@ -77,58 +84,55 @@ class RewardSet:
         ids: Sequence[list[int]],
         state: TrainerState,
         first: int = 0,
+        watchdog: Watchdog | None = None,
     ) -> Scores:
-        """Score one response an example. `async` rewards run while the others do."""
-        metrics: dict[str, list[float]] = {}
-        extras: list[dict[str, Any]] = [{} for _ in texts]
+        """Score one response an example. `first` is the first one's number in the whole batch."""
         if not texts:
             return Scores(self.names, torch.zeros(0, len(self.rewards), dtype=torch.float64))
-
-        def log_metric(name: str, value: float) -> None:
-            metrics.setdefault(name, []).append(float(value))
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            require(
-                len(values) == len(texts), f"log_extra got {len(values)} values for {len(texts)} completions."
-            )
-            for extra, value in zip(
-                extras, values.tolist() if hasattr(values, "tolist") else values, strict=True
-            ):
-                extra[column] = value
-
         prompts = [example.prompt for example in examples]
-        data = {name: [cell(example.columns, name) for example in examples] for name in self.columns}
-        data["prompts"], data["completion_ids"] = prompts, list(ids)
+        data: dict[str, Any] = {
+            name: [cell(each.columns, name) for each in examples] for name in self.columns
+        }
+        data |= {"prompts": prompts, "completion_ids": list(ids), "trainer_state": state}
         data["completions"] = [
             text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
-        hooks = {"trainer_state": state, "log_metric": log_metric, "log_extra": log_extra}
+        watchdog = watchdog or Watchdog()
+        with watchdog.watching(), self.process_state.lent():
+            attempts = attempt_all(
+                self.rewards, Rows(prompts, texts, first), data, self.pool.device, watchdog
+            )
 
-        def call(index: int) -> Any:
-            reward = self.rewards[index]
-            # A function gets copies, so that it cannot change the data or what the next reward sees.
-            own = data if isinstance(reward.function, BuiltIn) else deepcopy(accepted(reward, data))
-            with blaming(reward), torch.no_grad(), torch.autocast(self.pool.device.type, enabled=False):
-                return reward.function(**{**own, **accepted(reward, hooks)})
-
-        results: dict[int, Any] = {}
-        pending: dict[int, Future[Any]] = {}
-        try:
-            for index in sorted(range(len(self.rewards)), key=lambda each: not is_async(self.rewards[each])):
-                results[index] = result = call(index)
-                if inspect.iscoroutine(result):
-                    pending[index] = asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid()))
-            for index, future in pending.items():
-                with blaming(self.rewards[index]):
-                    results[index] = future.result()
-        finally:
-            for future in pending.values():
-                future.cancel()
-        columns = []
-        for index, reward in enumerate(self.rewards):
-            column = torch.tensor(checked(reward, results[index], prompts, texts, first), dtype=torch.float64)
+        columns, costs = [], {}
+        metrics: dict[str, list[float]] = {}
+        extras: list[dict[str, Any]] = [{} for _ in texts]
+        for reward, (*earlier, last) in zip(self.rewards, attempts, strict=True):
+            column = torch.tensor(last.scores, dtype=torch.float64)
             if reward.transform is not None:
                 column = column.sigmoid() if reward.transform == "sigmoid" else column.clamp(0, 1)
             columns.append(column)
-        return Scores(self.names, torch.stack(columns, 1), metrics, extras)
+            for name, logged in last.metrics.items():
+                metrics.setdefault(name, []).extend(logged)
+            for row, extra in enumerate(extras):
+                extra |= {name: values[row] for name, values in last.extras.items()}
+            costs[f"failures/{reward.name}"] = len(earlier) + float(last.error is not None)
+            costs[f"retries/{reward.name}"] = len(earlier)
+            costs[f"time/reward/{reward.name}"] = last.start + last.seconds - [*earlier, last][0].start
+            if last.error is not None:
+                cause = str(last.error).splitlines()[0]
+                log.warning(
+                    f"{cause} (on_error is skip: {counted(sum(last.failed), 'response')} left without it)"
+                )
+        failed = torch.tensor([each[-1].failed for each in attempts]).T
+        return Scores(self.names, torch.stack(columns, 1), metrics, extras, failed, costs)
+
+    def warn_of_missing(self, scores: Scores) -> None:
+        """Once each time that a reward falls silent."""
+        for name, absent in zip(self.names, scores.values.isnan().all(0).tolist(), strict=True):
+            self._scoreless[name] = self._scoreless[name] + 1 if absent else 0
+            if self._scoreless[name] == _BATCHES_WITHOUT_A_SCORE:
+                log.warning(
+                    f"The reward {name} has given no score in {_BATCHES_WITHOUT_A_SCORE} batches in a row, so "
+                    "nothing is learned from it. It fails, or returns None for every response."
+                )

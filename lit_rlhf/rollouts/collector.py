@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from lit_rlhf.models.reference import SharedReference
 from lit_rlhf.records import Controls, Example
 from lit_rlhf.records.rollout import ActorOutput, Rollout, Scores
 from lit_rlhf.rewards.calling import TrainerState
-from lit_rlhf.rewards.mix import Mix, mix_scores
+from lit_rlhf.rewards.mix import Mix, missing_rows, mix_scores
 from lit_rlhf.rewards.reward_set import RewardSet
+from lit_rlhf.rewards.watchdog import Watchdog
 from lit_rlhf.rollouts.sampler import Sampler
 from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.progress import Progress
+from lit_rlhf.training.stopping import Stopper
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Collector:
     mix: Mix = "sum"
     no_stop_score: float | None = None
     controls: Controls = field(default_factory=lambda: Controls(1.0, ()))
+    stopper: Stopper = field(default_factory=Stopper)
 
     @cached_property
     def reward_set(self) -> RewardSet:
@@ -106,14 +109,29 @@ class Collector:
             [rollout.texts[row] for row in rows],
             [ids[row] for row in rows],
         )
-        return Scores.concat(ranks.gather(lambda: self.reward_set.score(*own, state, min(rows, default=0))))
+        watchdog = Watchdog(self.stopper.listen, self._last_resort)
+        score = partial(self.reward_set.score, *own, state, min(rows, default=0), watchdog)
+        scores = Scores.concat(self.stopper.gather(score))
+        for name, cost in scores.costs.items():
+            at.report.metrics[name] = at.report.metrics.get(name, 0.0) + cost
+        if ranks.rank == 0:
+            self.reward_set.warn_of_missing(scores)
+        return scores
+
+    def _last_resort(self, error: BaseException) -> None:
+        self.reward_set.process_state.take_back()
+        self.stopper.take_over(error)
 
     def mix_scores(self, scores: Scores, rollout: Rollout, weights: Sequence[float]) -> Tensor:
-        """One score a response, [N]."""
-        mixed = mix_scores(scores.values, self.reward_set.rewards, weights, self.mix)
+        """One score a response, [N]. It is 0 where it is missing."""
+        missing = missing_rows(scores, weights)
+        values = scores.values.masked_fill(missing[:, None], 0)
+        mixed = mix_scores(values, self.reward_set.rewards, weights, self.mix).masked_fill(missing, 0)
         return (
             mixed if self.no_stop_score is None else torch.where(rollout.stopped, mixed, self.no_stop_score)
         )
 
     def with_scores(self, rollout: Rollout, scores: Scores, weights: Sequence[float]) -> Rollout:
-        return replace(rollout, reward_scores=scores, score=self.mix_scores(scores, rollout, weights))
+        missing = missing_rows(scores, weights) & (rollout.stopped | (self.no_stop_score is None))
+        score = self.mix_scores(scores, rollout, weights)
+        return replace(rollout, reward_scores=scores, score=score, missing=missing)

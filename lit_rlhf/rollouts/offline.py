@@ -58,7 +58,10 @@ class OfflineCorpus:
             for name in ("logprobs", "values", "reference")
         )
         rollout = replace(rollout, old_logprobs=logprobs, values=values, reference_logprobs=reference)
-        scores = Scores(collector.reward_set.names, self.cache["scores"][batch.indices])
+        failed = self.cache.get("failed", torch.zeros(1, dtype=torch.bool).expand(self.cache["scores"].shape))
+        scores = Scores(
+            collector.reward_set.names, self.cache["scores"][batch.indices], failed=failed[batch.indices]
+        )
         return collector.with_scores(rollout, scores, collector.controls.weights)
 
     def _refresh(self, temperature: float, *, with_reference: bool) -> None:
@@ -72,7 +75,8 @@ class OfflineCorpus:
             if with_reference or collector.reference is None:
                 fresh["reference"] = collector.reference_logprobs(rollout, temperature)
             if "scores" not in self.cache:
-                fresh["scores"] = collector.reward_scores(some, rollout).values
+                scores = collector.reward_scores(some, rollout)
+                fresh |= {"scores": scores.values, "failed": scores.failed}
             for name, tensor in fresh.items():
                 parts.setdefault(name, []).append(tensor)
         self.cache |= {name: stack_rows(tensors) for name, tensors in parts.items()}

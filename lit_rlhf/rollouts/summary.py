@@ -1,5 +1,6 @@
 """A rollout as metrics and samples, for the report."""
 
+import math
 from collections.abc import Sequence
 
 from lit_rlhf.records import Example, Sample
@@ -18,8 +19,10 @@ def reward_metrics(rollout: Rollout, per_prompt: int, *, with_kl: bool) -> dict[
     """Diversity is measured among a prompt's responses or, with one response a prompt, among all."""
     size = per_prompt if per_prompt > 1 else len(rollout)
     groups = [rollout.texts[start : start + size] for start in range(0, len(rollout), size)]
+    rewards = rollout.total_reward[rollout.has_score]
     return {
-        "reward": float(rollout.total_reward.mean()),
+        **({"reward": float(rewards.mean())} if len(rewards) else {}),
+        "missing": 1 - len(rewards) / len(rollout),
         **({"kl": float(rollout.kl.mean())} if with_kl else {}),
         "diversity": sum(len(set(group)) for group in groups) / len(rollout),
         **length_metrics(rollout),
@@ -29,6 +32,7 @@ def reward_metrics(rollout: Rollout, per_prompt: int, *, with_kl: bool) -> dict[
 
 def samples_of(examples: Sequence[Example], rollout: Rollout, *, greedy_last: bool) -> list[Sample]:
     size, scores = len(rollout) // len(examples), rollout.reward_scores
+    rewards = rollout.total_reward.masked_fill(~rollout.has_score, math.nan)
     return [
         Sample(
             group=row // size,
@@ -40,5 +44,5 @@ def samples_of(examples: Sequence[Example], rollout: Rollout, *, greedy_last: bo
             extras=scores.extras[row] if scores.extras else {},
             greedy=greedy_last and row % size == size - 1,
         )
-        for row, (text, reward) in enumerate(zip(rollout.texts, rollout.total_reward.tolist(), strict=True))
+        for row, (text, reward) in enumerate(zip(rollout.texts, rewards.tolist(), strict=True))
     ]

@@ -6,14 +6,20 @@ one file. Format 2, which FSDP writes, is a folder: that file as `checkpoint.pt`
 
 import pickle
 import shutil
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from lit_rlhf.common import UserError, explaining_failure, link, replacing, require, require_known_format
 from lit_rlhf.common.files import link_or_copy, partial_name, remove, swap_in, sync_folder
-from lit_rlhf.run.shards import with_stored_tensors
+from lit_rlhf.run.shards import StoredTensor, with_stored_tensors
 
 FILE_FORMAT, SHARDED_FORMAT = 1, 2
 FORMAT_VERSION = SHARDED_FORMAT  # the newest
@@ -23,6 +29,7 @@ KEY = "lit_rlhf"
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     with replacing(path) as file:
+        torch.serialization.set_crc32_options(True)
         try:
             torch.save(checkpoint, file)
         except RuntimeError as error:
@@ -74,16 +81,20 @@ def link_checkpoint(source: Path, path: Path) -> None:
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    """Open a checkpoint without running any code in it. Tensors are read from disk only when used."""
+    """Open a checkpoint without running any code in it, and verify it. A shard is verified when it is read."""
+    return _read(Path(path), partial(_advice, Path(path)))
+
+
+def _read(path: Path, advice: Callable[[], str]) -> dict[str, Any]:
     require(
         is_checkpoint(path),
-        f"There is no checkpoint at {path}" + f": its {INDEX} is missing" * Path(path).is_dir() + ".",
+        f"There is no checkpoint at {path}" + f": its {INDEX} is missing" * path.is_dir() + ".",
     )
-    is_folder = Path(path).is_dir()
+    file = path / INDEX if path.is_dir() else path
     try:
-        checkpoint = torch.load(
-            Path(path, INDEX) if is_folder else path, map_location="cpu", weights_only=True, mmap=True
-        )
+        status = file.stat()
+        _verify(_Version(file, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)))
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} holds Python objects that could run code, so it was not opened. "
@@ -92,16 +103,42 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     except PermissionError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except Exception as error:
-        raise UserError(
-            f"{path} is truncated, damaged or not a checkpoint. If it was copied, copy it again; "
-            "otherwise use another checkpoint of the run, such as best.ckpt."
-        ) from error
+        raise UserError(f"{path} is truncated, damaged or not a checkpoint. {advice()}") from error
     ours = checkpoint.get(KEY) if isinstance(checkpoint, dict) else None
     if not isinstance(ours, dict):
         raise UserError(f"{path} was not written by lit-rlhf.")
     require_known_format(ours.get("format_version"), FORMAT_VERSION, path)
-    return (
-        with_stored_tensors(checkpoint, Path(path) if is_folder else Path(path).parent)
-        if ours["format_version"] >= SHARDED_FORMAT
-        else checkpoint
-    )
+    if ours["format_version"] >= SHARDED_FORMAT:
+        checkpoint = with_stored_tensors(checkpoint, file.parent, advice)
+    return checkpoint
+
+
+@dataclass(frozen=True)
+class _Version:
+    file: Path = field(compare=False)
+    status: tuple[int, ...]
+
+
+@lru_cache(maxsize=16)  # a run opens one checkpoint several times
+def _verify(version: _Version) -> None:
+    """torch writes a CRC-32 for each member of its zip file, and never checks one."""
+    with zipfile.ZipFile(version.file) as archive:
+        if any(member.CRC for member in archive.infolist()) and (damaged := archive.testzip()):
+            raise zipfile.BadZipFile(damaged)
+
+
+def _advice(damaged: Path) -> str:
+    """Names the newest checkpoint beside it that is whole."""
+    others = {}
+    for path in damaged.parent.glob("*.ckpt"):
+        with suppress(UserError, OSError):
+            if not same_checkpoint(path, damaged):
+                others[path] = _read(path, str)
+    for path in sorted(others, key=lambda each: -others[each]["global_step"]):
+        with suppress(UserError):
+            for tensor in tree_leaves(others[path]):
+                if isinstance(tensor, StoredTensor):
+                    tensor.verify()
+            step = others[path]["global_step"]
+            return f"If it was copied, copy it again. The newest whole checkpoint beside it is {path}, of step {step}."
+    return "If it was copied, copy it again. No whole checkpoint lies beside it."

@@ -1,12 +1,14 @@
 """A run's append-only logs, which a resume cuts back to where its checkpoint was written."""
 
+import json
 import os
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.common import explaining_failure, json_line, replacing
+from lit_rlhf.common import as_json, explaining_failure, json_line, replacing
+from lit_rlhf.common.secrets import scrubbed
 from lit_rlhf.records import Sample
 
 
@@ -14,7 +16,9 @@ def sample_row(sample: Sample) -> dict[str, Any]:
     row = {
         name: getattr(sample, name) for name in ("group", "prompt", "response", "reward", "scores", "greedy")
     }
-    return row | ({"extras": sample.extras} if sample.extras else {})
+    return row | (
+        {"extras": json.loads(scrubbed(json.dumps(as_json(sample.extras))))} if sample.extras else {}
+    )
 
 
 class Journal:

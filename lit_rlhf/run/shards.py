@@ -7,6 +7,7 @@ values in each tensor's place, with a checksum for every shard.
 import io
 import tempfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from lit_rlhf.common import UserError, explaining_failure, require
+from lit_rlhf.common import UserError, explaining_failure
 
 SHARDS = "lit_rlhf_shards"
 _SPOOLED_BYTES = 2**20
@@ -27,6 +28,7 @@ class StoredTensor:
     shape: torch.Size
     dtype: torch.dtype
     shards: list[dict[str, Any]]  # each one's rows (start, stop), and its file, offset, length and crc32
+    advice: Callable[[], str]  # for when one is damaged
 
     def rows(self, start: int, stop: int, out: Tensor | None = None) -> Tensor:
         out = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype) if out is None else out
@@ -40,10 +42,18 @@ class StoredTensor:
     def whole(self) -> Tensor:
         return self.rows(0, self.shape[0], spool(self.shape, self.dtype))
 
-    def _read(self, shard: dict[str, Any]) -> Tensor:
+    def verify(self) -> None:
+        for shard in self.shards:
+            self._bytes(shard)
+
+    def _bytes(self, shard: dict[str, Any]) -> bytes:
         data = read_bytes(path := self.folder / shard["file"], shard["offset"], shard["length"])
-        require(zlib.crc32(data) == shard["crc32"], _problem(path, "is damaged: its checksum does not match"))
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        if zlib.crc32(data) != shard["crc32"]:
+            raise UserError(f"The shard {path} is damaged: its checksum does not match. {self.advice()}")
+        return data
+
+    def _read(self, shard: dict[str, Any]) -> Tensor:
+        return torch.load(io.BytesIO(self._bytes(shard)), map_location="cpu", weights_only=True)
 
 
 def read_bytes(path: Path, offset: int, length: int) -> bytes:
@@ -52,14 +62,7 @@ def read_bytes(path: Path, offset: int, length: int) -> bytes:
             file.seek(offset)
             return file.read(length)
     except OSError as error:
-        raise UserError(_problem(path, f"cannot be read ({error.strerror})")) from error
-
-
-def _problem(path: Path, what: str) -> str:
-    return (
-        f"The shard {path} {what}. If the checkpoint was copied, copy its whole folder again; otherwise use another "
-        "checkpoint of the run, such as best.ckpt."
-    )
+        raise UserError(f"The shard {path} cannot be read: {error.strerror}.") from error
 
 
 def spool(shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -73,7 +76,9 @@ def spool(shape: torch.Size, dtype: torch.dtype) -> Tensor:
         return torch.from_file(file.name, shared=True, size=shape.numel(), dtype=dtype).view(shape)
 
 
-def with_stored_tensors(checkpoint: dict[str, Any], folder: Path) -> dict[str, Any]:
+def with_stored_tensors(
+    checkpoint: dict[str, Any], folder: Path, advice: Callable[[], str]
+) -> dict[str, Any]:
     """Turn each index into a `StoredTensor`. Tied weights share one."""
     tensors: dict[int, StoredTensor] = {}
     ends: dict[str, int] = {}
@@ -84,13 +89,13 @@ def with_stored_tensors(checkpoint: dict[str, Any], folder: Path) -> dict[str, A
         for shard in value[SHARDS]:
             ends[shard["file"]] = max(ends.get(shard["file"], 0), shard["offset"] + shard["length"])
         return tensors.setdefault(
-            id(value), StoredTensor(folder, torch.Size(value["shape"]), value["dtype"], value[SHARDS])
+            id(value), StoredTensor(folder, torch.Size(value["shape"]), value["dtype"], value[SHARDS], advice)
         )
 
     checkpoint = tree_map(opened, checkpoint, is_leaf=_is_index)
     for name, end in ends.items():
-        require((folder / name).is_file(), _problem(folder / name, "is missing"))
-        require((folder / name).stat().st_size >= end, _problem(folder / name, "is cut short"))
+        if not (path := folder / name).is_file() or path.stat().st_size < end:
+            raise UserError(f"The shard {path} is {'cut short' if path.is_file() else 'missing'}. {advice()}")
     return checkpoint
 
 

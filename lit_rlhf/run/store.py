@@ -8,7 +8,8 @@ from logging.handlers import MemoryHandler
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.common import UserError, explaining_failure, locking, printable, write_text
+from lit_rlhf.common import UserError, explaining_failure, locking, printable, require, write_text
+from lit_rlhf.common.secrets import scrubbed
 from lit_rlhf.run import runs
 from lit_rlhf.run.checkpoint import link_checkpoint, read_checkpoint, same_checkpoint
 from lit_rlhf.run.journal import Journal
@@ -24,7 +25,7 @@ class _LogFile(logging.FileHandler):
 
 class RunStore:
     def __init__(self, folder: Path, is_new: bool) -> None:
-        """Take the folder for this process. The system frees the lock however the process ends."""
+        """Take the folder for this process."""
         runs.require_readable(folder)
         self.folder = folder
         self._is_new = is_new or not folder.exists()
@@ -34,7 +35,7 @@ class RunStore:
         refusal = (
             f"Another process is running in {folder}. Wait for it, stop it, or choose another --run_dir."
         )
-        self._held.enter_context(locking(folder / _LOCK, refusal))
+        self._lock = self._held.enter_context(locking(folder / _LOCK, refusal))
         # Without a target it keeps all: what is logged as the models load comes before log.txt is opened.
         self._handler = MemoryHandler(0)
         log.setLevel(logging.INFO)
@@ -47,8 +48,8 @@ class RunStore:
                 self._log_file.close()
         log.removeHandler(self._handler)
         self._held.close()
-        if {path.name for path in self.folder.iterdir()} <= {_LOCK}:
-            with suppress(OSError):
+        with suppress(OSError):
+            if {path.name for path in self.folder.iterdir()} <= {_LOCK}:
                 (self.folder / _LOCK).unlink(missing_ok=True)
                 if self._is_new:
                     self.folder.rmdir()
@@ -56,7 +57,7 @@ class RunStore:
     def note(self, message: str) -> None:
         """Write to log.txt alone."""
         if self._log_file is not None:
-            self._log_file.handle(logging.makeLogRecord({"msg": printable(message)}))
+            self._log_file.handle(logging.makeLogRecord({"msg": printable(scrubbed(message))}))
 
     def start(self) -> None:
         runs.require_free(self.folder)
@@ -97,10 +98,27 @@ class RunStore:
         self._handler.setTarget(self._log_file)
         self._handler.flush()
 
-    def sync(self) -> None:
-        """Before a checkpoint, which counts the journals' lines."""
+    def require_ours(self) -> None:
+        require(
+            self._lock.is_in_place(),
+            f"The run's folder {self.folder} was moved or deleted while the run was writing to it.",
+        )
+        require(
+            not self._lock.lost, f"Another process has taken over {self.folder}, as this one stood still."
+        )
+
+    def follow(self) -> None:
+        """If the folder was moved, go on in its new place."""
+        if not self._lock.is_in_place() and (moved := self._lock.follow()):
+            self.folder = moved.parent
+            self.metrics.path, self.samples.path = self.folder / runs.METRICS, self.folder / runs.SAMPLES
+
+    def sync(self) -> Path:
+        """Before a checkpoint, which counts the journals' lines. Returns the folder for it."""
+        self.require_ours()
         self.metrics.sync()
         self.samples.sync()
+        return self.folder
 
     def keep_last_as(self, names: list[str]) -> None:
         """last.ckpt lands first, so that no other checkpoint is ever ahead of it. The others are hard links."""

@@ -4,6 +4,7 @@ The stock loop saves before it validates, counts optimizer steps, and guesses on
 Here an iteration is: update, validation, `on_report`, the epoch's end, and only then whatever saves.
 """
 
+import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,12 +18,14 @@ from lightning.pytorch.loops import _FitLoop
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lit_rlhf.common import require
 from lit_rlhf.common.seeding import seed_globals
 from lit_rlhf.fast.allocator import release_freed_memory
 from lit_rlhf.records import Batch, Report
+from lit_rlhf.run.signals import stop_request
 
 # Callbacks that stop or save get these hooks late, once the others have had their say.
 _DEFERRED_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
@@ -39,24 +42,48 @@ class IterationLoop(_FitLoop):
             super().run()  # the Trainer has moved on to another model
             return
         self.setup_data()
-        if self.skip:
+        progress, stopper = self.module.progress, self.module.collector.stopper
+        if self.skip and progress.heard is None:
             return
         self.reset()
-        progress = self.module.progress
         progress.start()
-        with self._intercepting():
-            self._call("on_train_start")
-            if progress.step == 0 and progress.validated_step is None:
-                self.module._before_training()
-                self.validate()
-                self._deferred.clear()  # as after Lightning's sanity check, nothing stops or saves by it
-                self._conclude()
-            while not self.done:
-                self._run_epoch()
-            if not progress.report.final:  # a callback stopped the run after the report
-                progress.report = Report(progress.step, final=True)
-                self._conclude()
-            self._call("on_train_end")
+        stopper.trainer = self.trainer
+        watching = self.trainer.optimizers[0].register_step_pre_hook(
+            lambda *_: setattr(progress, "mid_update", True)
+        )
+        try:
+            with watching, self._intercepting():
+                self._fit()
+        except BaseException as error:
+            self.rescue(error)
+            raise
+        finally:
+            stopper.trainer, stop_request.number = None, 0
+
+    def _fit(self) -> None:
+        progress = self.module.progress
+        self._call("on_train_start")
+        if progress.step == 0 and progress.validated_step is None:
+            self.module._before_training()
+            self.validate()
+            self._deferred.clear()  # as after Lightning's sanity check, nothing stops or saves by it
+            self._conclude()
+        elif progress.heard is not None:  # the run stopped between a step's update and its report
+            self.trainer.should_stop |= progress.report.final
+            progress.report.final |= self._is_over
+            self._conclude()
+        while not self.done:
+            self._run_epoch()
+        if not progress.report.final:  # a callback stopped the run after the report
+            progress.report = Report(progress.step, final=True)
+            self._conclude()
+        self._call("on_train_end")
+
+    def rescue(self, error: BaseException) -> None:
+        """Whatever ends a run first saves its last finished step."""
+        for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
+            if hasattr(callback, "save_last_step"):
+                callback.save_last_step(self.trainer, self.module, error)
 
     def _run_epoch(self) -> None:
         self._schedule()
@@ -65,7 +92,7 @@ class IterationLoop(_FitLoop):
             self._train(batch)
             ended = self._conclude(in_epoch=True)
             if self.module.ranks.any(self.trainer.received_sigterm):
-                raise SIGTERMException
+                raise SIGTERMException(128 + signal.SIGTERM)
             if ended:
                 self.epoch_progress.increment_completed()
                 return
@@ -94,7 +121,8 @@ class IterationLoop(_FitLoop):
         with module.phase("step"):
             outputs = call._call_strategy_hook(trainer, "training_step", batch, index)
         _count_steps(trainer, report.step)
-        progress.step = report.step
+        progress.step, progress.heard = report.step, []
+        progress.mid_update = False
 
         self._publish()
         if outputs is None and "train/loss" in report.metrics:
@@ -110,12 +138,16 @@ class IterationLoop(_FitLoop):
         module.progress.validated_step = report.step
         if not module.validates:
             return
-        with module.phase("validate"):
-            trainer.validating, module.evaluation = True, None
-            self.epoch_loop.val_loop.run()
-            trainer.training, trainer._logger_connector._first_loop_iter = True, False
-            report.validation = module.evaluation or module.evaluate()
-            release_freed_memory()  # its tensors have other sizes than training's, and leave holes
+        try:
+            with module.phase("validate"):
+                trainer.validating, module.evaluation = True, None
+                self.epoch_loop.val_loop.run()
+                trainer.training, trainer._logger_connector._first_loop_iter = True, False
+                report.validation = module.evaluation or module.evaluate()
+                release_freed_memory()  # its tensors have other sizes than training's, and leave holes
+        except BaseException:
+            module.progress.validated_step = None
+            raise
         report.metrics |= {f"val/{name}": value for name, value in report.validation.metrics.items()}
 
     def _conclude(self, *, in_epoch: bool = False) -> bool:
@@ -133,9 +165,15 @@ class IterationLoop(_FitLoop):
         self._call_deferred(EarlyStopping)
         if ended := in_epoch and (self.epoch_loop.batch_progress.is_last_batch or self._is_over):
             self._end_epoch()
+        heard, module.progress.heard = module.progress.heard, None
         try:
             self._call_deferred(Checkpoint)
             self._call_on_report(saving=True)
+        except BaseException:
+            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+            if any(getattr(each, "logged_step", report.step) != report.step for each in callbacks):
+                module.progress.heard = heard
+            raise
         finally:
             for logger in self.trainer.loggers:
                 logger.log_metrics(report.metrics, step=report.step)
@@ -202,11 +240,19 @@ class IterationLoop(_FitLoop):
         return call._call_lightning_module_hook(self.trainer, hook, *arguments)
 
     def _call_on_report(self, *, saving: bool) -> None:
+        progress = self.module.progress
+        before = list(progress.heard or ())  # the run stopped and resumed
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]
-            if hasattr(callback, "on_report") and isinstance(callback, Checkpoint) == saving:
-                self.module._current_fx_name = "on_train_batch_end"  # which lets it call `self.log`
-                with self.module.progress.profiler.profile(f"[Callback]{callback.state_key}.on_report"):
-                    callback.on_report(self.trainer, self.module, self.module.report)
+            if not hasattr(callback, "on_report") or isinstance(callback, Checkpoint) != saving:
+                continue
+            if callback.state_key in before:
+                before.remove(callback.state_key)
+                continue
+            self.module._current_fx_name = "on_train_batch_end"  # which lets it call `self.log`
+            with progress.profiler.profile(f"[Callback]{callback.state_key}.on_report"):
+                callback.on_report(self.trainer, self.module, self.module.report)
+            if progress.heard is not None:
+                progress.heard.append(callback.state_key)
         self.module._current_fx_name = None
         self._publish()
 
@@ -244,12 +290,20 @@ def install_loop(trainer: Trainer) -> None:
                 setattr(callback, flag, not monitors_validation(callback))
         if isinstance(callback, Checkpoint) and hasattr(callback, "on_report"):  # a run folder
             trainer._checkpoint_connector.__class__ = _WithoutStrayCheckpoints
+            trainer._signal_connector.__class__ = _WithoutHandlers
 
 
 class _WithoutStrayCheckpoints(_CheckpointConnector):
     """Under SLURM, Lightning would resume any hpc_ckpt_*.ckpt in the working directory, whichever run left it."""
 
     _hpc_resume_path = None
+
+
+class _WithoutHandlers(_SignalConnector):
+    """Lightning's would stop one rank alone, save in mid-iteration, or exit with 0."""
+
+    def register_signal_handlers(self) -> None:
+        self.received_sigterm = False
 
 
 def monitors_validation(callback: Callback) -> bool:

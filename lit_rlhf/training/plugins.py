@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from lit_rlhf.common import require
 from lit_rlhf.fast.casting import compute_in
 from lit_rlhf.models.loading.quantization import quantized_layers
+from lit_rlhf.models.loading.sources import with_moved_models
 from lit_rlhf.models.sharding import gathered, is_sharded, shard
 from lit_rlhf.run.checkpoint import read_checkpoint, write_checkpoint
 from lit_rlhf.training.loop import configure_ddp
@@ -105,7 +106,9 @@ class SafeCheckpointIO(TorchCheckpointIO):
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         return (
-            super().load_checkpoint(path, weights_only=True) if "://" in str(path) else read_checkpoint(path)
+            super().load_checkpoint(path, weights_only=True)
+            if "://" in str(path)
+            else with_moved_models(read_checkpoint(path), path)
         )
 
 

@@ -1,5 +1,6 @@
 """Where a run stands, and the report of the iteration in hand."""
 
+import json
 import logging
 import time
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,9 @@ from typing import Any
 import torch
 from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 
-from lit_rlhf.records import Report
+from lit_rlhf.common import as_json
+from lit_rlhf.common.secrets import scrubbed
+from lit_rlhf.records import Evaluation, Report, Sample
 from lit_rlhf.training.memory import explaining_memory
 
 log = logging.getLogger("lit_rlhf")
@@ -27,6 +30,9 @@ class Progress:
     elapsed: float = 0.0
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     profiler: Profiler = field(default_factory=PassThroughProfiler)
+    mid_update: bool = False  # the weights are those of no step
+    # From a step's update until its report is written: the callbacks that have had the report.
+    heard: list[str] | None = None
     _clock: float = 0.0
 
     @property
@@ -37,7 +43,9 @@ class Progress:
         )
 
     def start(self) -> None:
-        self.report, self._clock = Report(self.step), time.perf_counter()
+        self._clock, self.mid_update = time.perf_counter(), False
+        if self.heard is None:
+            self.report = Report(self.step)
 
     def tick(self) -> None:
         now = time.perf_counter()
@@ -62,13 +70,43 @@ class Progress:
         return {
             "elapsed": self.elapsed,
             "validated_step": self.validated_step,
-            "ended_by": limits.get(self.step, "max_time") if self.report.final else None,
-            "mid_update": self.report.step > self.step,
+            "ended_by": limits.get(self.step, "max_time")
+            if self.report.final and self.heard is None
+            else None,
+            "mid_update": self.mid_update,
+            "unreported": None if self.heard is None else _plain(self.report, self.total_steps),
+            "heard": self.heard and list(self.heard),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.elapsed, self.validated_step = state["elapsed"], state["validated_step"]
+        self.elapsed, self.validated_step, self.heard = state["elapsed"], state["validated_step"], None
+        if state.get("unreported"):
+            self.report, self.heard = _report_from(state["unreported"]), list(state["heard"])
         if state.get("mid_update"):
             log.warning(
                 "This checkpoint was saved in the middle of an update, so it may hold a part of that update."
             )
+
+
+def _plain(report: Report, last_step: int | None) -> str:
+    """As JSON, since a sample's columns may hold anything."""
+    fields = vars(report) | {
+        "final": report.final and report.step != last_step
+    }  # a resume may raise the limit
+    return scrubbed(
+        json.dumps(
+            fields,
+            default=lambda each: vars(each) if isinstance(each, Sample | Evaluation) else as_json(each),
+            skipkeys=True,
+        )
+    )
+
+
+def _report_from(text: str) -> Report:
+    report = Report(**(fields := json.loads(text)))
+    report.samples = [Sample(**each) for each in fields["samples"]]
+    if validation := fields["validation"]:
+        report.validation = Evaluation(
+            validation["metrics"], [Sample(**each) for each in validation["samples"]]
+        )
+    return report

@@ -4,6 +4,7 @@ Work is shared in one way throughout: every rank knows the whole batch, does its
 then receives everyone's results. So statistics are plain one-process code, and count each row once.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lit_rlhf.common import UserError
+from lit_rlhf.run.signals import Interrupted
 
 T = TypeVar("T")
 
@@ -30,20 +32,19 @@ def even_split(rows: Sequence[T], parts: int) -> list[list[T]]:
     return [list(rows[edges[part] : edges[part + 1]]) for part in range(parts)]
 
 
-def _attempt(work: Callable[[], T]) -> T | UserError:
+def _attempt(work: Callable[[], T]) -> T | UserError | Interrupted:
     try:
         return work()
-    except UserError as error:
+    except (UserError, Interrupted) as error:
         return error
 
 
-def _unless_failed(outcomes: list[T | UserError]) -> list[T]:
-    results = []
-    for outcome in outcomes:
-        if isinstance(outcome, UserError):
-            raise outcome
-        results.append(outcome)
-    return results
+def _unless_failed(outcomes: list[Any]) -> list[Any]:
+    for kind in (UserError, Interrupted):
+        for outcome in outcomes:
+            if isinstance(outcome, kind):
+                raise outcome
+    return outcomes
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Ranks:
     size: int = 1
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     local_rank: int = 0  # on its node
+
+    @property
+    def store(self) -> Any:
+        return dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
 
     def share(self, rows: Sequence[T]) -> list[T]:
         return even_split(rows, self.size)[self.rank]
@@ -87,16 +92,25 @@ class Ranks:
         filler = MicroBatch([min(rows, key=lengths.__getitem__)], False)
         return own + [filler] * (max(map(len, plans)) - len(own))
 
-    def gather(self, work: Callable[[], T]) -> list[T]:
+    def gather(self, work: Callable[[], T], meanwhile: Callable[[], None] | None = None) -> list[T]:
         """Run `work` on every rank and return all results in rank order. A `UserError` on one is raised on all.
 
         Any other error ends this rank at once, and its launcher ends the rest: they may be in the middle of
-        FSDP's collectives, where they would never hear of it.
+        FSDP's collectives, where they would never hear of it. `meanwhile` is called while this rank waits.
         """
         if self.size == 1:
             return [work()]
         outcomes: list[Any] = [None] * self.size
-        dist.all_gather_object(outcomes, _attempt(work))
+        own = _attempt(work)
+        if meanwhile is not None:  # inside a collective, Python would run no signal handler
+            arrival: Any = dist.all_reduce(torch.zeros(1, device=self.device), async_op=True)
+            pause = 5e-5
+            while not arrival.is_completed():
+                time.sleep(pause := min(1.5 * pause, 0.02))
+                if pause == 0.02:
+                    meanwhile()
+            arrival.wait()
+        dist.all_gather_object(outcomes, own)
         return _unless_failed(outcomes)
 
     def map(self, work: Callable[[list[int]], T], count: int, limit: int | None) -> list[T]:
@@ -136,8 +150,8 @@ class Ranks:
         """All ranks' rows as one tensor on the CPU. Each gives its `own` [n, …], which may be narrower than `shape`."""
         dtype = torch.uint8 if own.dtype == torch.bool else own.dtype
         whole = own.new_zeros(tuple(shape), dtype=dtype)
-        columns = [slice(size) for size in own.shape[1:]]
-        whole[torch.tensor(rows, dtype=torch.long), *columns] = own.to(dtype)
+        place: Any = (torch.tensor(rows, dtype=torch.long), *map(slice, own.shape[1:]))
+        whole[place] = own.to(dtype)
         return self.sum(whole).cpu().to(own.dtype)
 
     def broadcast(self, tensor: Tensor) -> None:

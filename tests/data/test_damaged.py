@@ -91,10 +91,11 @@ values = (
 
 
 def check(source, options, wanted):
+    """What was read, or None if it was refused."""
     try:
         reading = read(source, options, wanted, keep_rows=True)
     except UserError:
-        return
+        return None
     json.dumps(reading.originals, allow_nan=False)
     assert len(reading.originals) == len(reading.records) >= reading.rows - reading.skipped.total() > 0
     assert sum(map(len, split_by_prompt(reading.records, 1, 1, seed=0))) == len(reading.records)
@@ -104,6 +105,7 @@ def check(source, options, wanted):
         assert (again.records, again.fingerprint) == (reading.records, reading.fingerprint)
     else:
         assert all(example.prompt for example in reading.records) and reading.fingerprint
+    return reading
 
 
 @seeded
@@ -117,10 +119,21 @@ def check(source, options, wanted):
 )
 def test_damaged_bytes(saved, file, edits, lenient, wanted):
     name, data = file
+    assert check(saved(name, data), ReadOptions(skip_bad_rows=lenient), "any")
     for where, removed, inserted in edits:
         start = int(where * len(data))
         data = data[:start] + inserted + data[start + removed :]
     check(saved(name, data), ReadOptions(skip_bad_rows=lenient), wanted)
+
+
+@seeded
+@given(where=st.floats(0, 0.99), inserted=st.text('{}[]",:x0\\ ', max_size=4), removed=st.integers(0, 5))
+def test_damage_to_one_line_costs_no_other(saved, where, inserted, removed):
+    lines = [json.dumps({"prompt": f"question {number}", "answer": number}) for number in range(5)]
+    start = int(where * len(lines[2]))
+    lines[2] = lines[2][:start] + inserted + lines[2][start + removed :]
+    reading = check(saved("a.jsonl", "\n".join(lines)), ReadOptions(skip_bad_rows=True), "prompts")
+    assert {f"question {number}" for number in (0, 1, 3, 4)} <= {each.prompt for each in reading.records}
 
 
 @seeded
@@ -134,7 +147,10 @@ def test_damaged_bytes(saved, file, edits, lenient, wanted):
 def test_a_wrong_value_in_any_field(layout, field, value, alone, wanted):
     row, columns = layout
     damaged = row | {list(row)[field % len(row)]: value}
-    check([damaged] if alone else [damaged, row], ReadOptions(columns, skip_bad_rows=True), wanted)
+    options = ReadOptions(columns, skip_bad_rows=True)
+    check([damaged] if alone else [damaged, row], options, wanted)
+    sound, beside = (check(rows, options, "any") for rows in ([row], [row] * 200 + [damaged]))
+    assert beside is None or beside.records[: len(sound.records)] == sound.records
 
 
 cell = st.text(st.sampled_from("ab é,;\t|\"'\n0"), min_size=1, max_size=8).filter(str.strip)

@@ -19,7 +19,8 @@ def count_8b(devices, lora):
 
 @pytest.mark.parametrize(("devices", "lora", "at_rest"), [(1, True, 2 * 8.03e9), (8, False, 14 * 8.03e9 / 8)])
 def test_an_8b_model_fits_80_gb_and_the_estimate_is_near(devices, lora, at_rest):
-    Job(count_8b, devices, lora).wait(300)
+    job = Job(count_8b, devices, lora)
+    assert job.wait(300) == [0], job.output
     counted, expected = load("found.pt").values()
     assert at_rest < min(counted.values()) and max(counted.values()) < 80e9
     assert expected == pytest.approx(counted, rel=0.2)

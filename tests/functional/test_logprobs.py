@@ -72,3 +72,20 @@ def test_scoring_never_holds_half_of_the_logits():
         scored, _ = fused_logprobs(hidden, weight, None, actions, 1.0)
     assert 1e6 < memory.peak < 131e6 / 2
     assert_close(scored, Categorical(logits=hidden @ weight.T).log_prob(actions), atol=1e-5, rtol=1e-6)
+
+
+def test_the_backward_pass_never_holds_half_of_the_logits_either(monkeypatch):
+    monkeypatch.setattr("lit_rlhf.fast.fused_head.KEEP_ELEMENTS", 2**22)
+    hidden, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (1024, 32_000))
+    monkeypatch.setattr("lit_rlhf.functional.logprobs.BLOCK_ELEMENTS", 2**21)
+    actions, peaks, gradients = torch.randint(32_000, (1024,)), [], []
+    for scored in (
+        lambda: fused_logprobs(hidden, weight, None, actions, 1.0),
+        lambda: logprobs_from_logits(hidden @ weight.T, actions, 1.0),
+    ):
+        with LiveBytes() as memory:
+            gradients.append(torch.autograd.grad(sum(scored()).sum(), (hidden, weight)))
+        peaks.append(memory.peak)
+    # The unfused head, for a model that caps its logits, is budgeted at 12 bytes a logit.
+    assert 16e6 < peaks[0] < 131e6 / 2 and 131e6 < peaks[1] < 3 * 131e6
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)

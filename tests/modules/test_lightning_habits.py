@@ -312,11 +312,14 @@ def test_a_prediction_writer(model):
 
 def test_a_checkpoint_from_the_middle_of_an_update_says_so(model, caplog):
     class Fails(Callback):
-        def on_before_backward(self, trainer, *_):
-            assert trainer.global_step < 1
+        passes = 0
+
+        def on_before_backward(self, *_):
+            self.passes += 1
+            assert self.passes < 2
 
     with pytest.raises(AssertionError):
-        fit(policy(model()), data(), Fails(), stock.OnExceptionCheckpoint("."), max_steps=2)
+        fit(policy(model(), epochs=2), data(), Fails(), stock.OnExceptionCheckpoint("."), max_steps=2)
     fit(policy(model()), data(), ckpt_path="on_exception.ckpt", max_steps=2)
     assert "in the middle of an update" in caplog.text
 

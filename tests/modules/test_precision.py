@@ -48,7 +48,15 @@ def test_mixed_precision_casts_once_a_rollout_and_keeps_log_probabilities_in_32_
             weights.append(network.model.layers[0].mlp.up_proj.weight)
             caches.extend(each.layers[0].keys for each in output.values() if hasattr(each, "layers"))
 
-    module = Watched(model("llama"), rewards=tiny.noise, max_new_tokens=5, rollout_batch_size=2, epochs=1)
+    # With both sizes alike, the passes pack the same rows together, and so round alike.
+    module = Watched(
+        model("llama"),
+        rewards=tiny.noise,
+        max_new_tokens=5,
+        rollout_batch_size=2,
+        micro_batch_size=2,
+        epochs=1,
+    )
     data = PromptDataModule(tiny.prompts(4), val_size=0)
     run = fit(module, data, Watcher(), max_steps=1, precision="bf16-mixed")
     assert len(weights) == len(caches) == 2 * 5 and len(set(map(id, weights))) == 1

@@ -51,7 +51,14 @@ def test_a_conversation_gets_its_completion_as_a_message_and_cannot_be_changed()
 
 @pytest.mark.parametrize(
     "result",
-    [(1, 0), [True, False], numpy.array([1, 0]), torch.tensor([1.0, 0]), list(torch.tensor([1.0, 0]))],
+    [
+        (1, 0),
+        [True, False],
+        numpy.array([1, 0]),
+        torch.tensor([1.0, 0]),
+        list(torch.tensor([1.0, 0])),
+        numpy.array([[1], [0]]),
+    ],
 )
 def test_forms_of_a_result(result):
     assert score(lambda: result, ["a", "b"]).values.tolist() == [[1], [0]]
@@ -62,6 +69,8 @@ def test_forms_of_a_result(result):
     [
         ([1, math.nan, 3], r"judge returned nan for sample 9\.(.|\n)*response: second"),
         ([1, -math.inf, 3], "judge returned -inf for sample 9"),
+        ([1, 10**400, 3], "judge returned 1000.* for sample 9"),
+        pytest.param([1, 10**5000, 3], "judge returned a huge number for sample 9", id="huge"),
         ([1, "2", 3], "judge returned '2' for sample 9"),
         ([1, 2], "judge returned 2 scores for 3 completions"),
         (1.0, "judge must return a list"),

@@ -141,7 +141,7 @@ def test_a_reward_that_raises_on_one_rank_ends_all_with_its_message(strategy, mo
     assert time.time() - Path("run/metrics.jsonl").stat().st_mtime < 10
     assert job.output.count("fails_on_rank_one raised ConnectionError: the judge is down") == 1
     assert "Traceback" not in job.output and not job.outputs[1].read_text()
-    assert load("run/last.ckpt")["global_step"] == 1
+    assert load("run/last.ckpt")["global_step"] == 2  # it failed in the third
 
 
 @pytest.mark.parametrize(

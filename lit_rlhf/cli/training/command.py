@@ -3,7 +3,9 @@
 import logging
 import os
 import sys
+from typing import Any
 
+from lit_rlhf.cli.process import training_process
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.common import UserError, require
@@ -13,6 +15,14 @@ _LAUNCHER = "LIT_RLHF_LAUNCHER"
 
 
 def main(arguments: list[str]) -> None:
+    strategies: list[Any] = []
+    with training_process(
+        lambda: [rank for each in strategies for rank in getattr(each.launcher, "procs", ())]
+    ):
+        _run(arguments, strategies)
+
+
+def _run(arguments: list[str], strategies: list[Any]) -> None:
     quieten()
     # Ranks that Lightning starts inherit this. Those that torchrun or SLURM start each set their own.
     started_by_rank_zero = os.environ.setdefault(_LAUNCHER, str(os.getpid())) == str(os.getppid())
@@ -34,6 +44,7 @@ def main(arguments: list[str]) -> None:
     for name in ("profilers", "callbacks"):  # the user has asked for what these print
         logging.getLogger(f"lightning.pytorch.{name}").setLevel(logging.INFO)
     cli = TrainingCLI(plan)
+    strategies.append(cli.trainer.strategy)
     try:
         with explaining_memory("load"):
             cli.run()
@@ -42,3 +53,7 @@ def main(arguments: list[str]) -> None:
             raise
         # Rank 0 tells the user. Were its own child to fail first, Lightning would kill it before it could.
         sys.exit(0 if started_by_rank_zero else getattr(stop, "code", 2))
+    except SystemExit as stop:
+        if stop.code:
+            raise
+        raise UserError("A callback or a module called sys.exit before the command was complete.") from stop

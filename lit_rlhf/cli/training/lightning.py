@@ -8,6 +8,7 @@ from inspect import signature
 from typing import Any
 
 import yaml
+from jsonargparse import Namespace
 from lightning import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
@@ -18,9 +19,10 @@ from lit_rlhf.callbacks import Console, RunFolder, Summary
 from lit_rlhf.cli.training.configs import own_name, shipped_names
 from lit_rlhf.cli.training.parser import Parser
 from lit_rlhf.cli.training.plan import Plan
-from lit_rlhf.cli.training.recall import changes
+from lit_rlhf.cli.training.recall import changes, hidden_options
 from lit_rlhf.cli.training.results import require_room_for_test, show_evaluation, write_test
 from lit_rlhf.common import UserError, as_list, first_line, import_object, require
+from lit_rlhf.common.secrets import revealed
 from lit_rlhf.data.module import SplitDataModule
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.run import runs
@@ -48,6 +50,14 @@ def _class_named(option: str, name: str, ours: tuple[str, ...], base: type) -> A
         f"{option} {name} is not one of ours, or a subclass.",
     )
     return found
+
+
+def _with_secrets(value: Any) -> Any:
+    if isinstance(value, Namespace):
+        return Namespace(**{name: _with_secrets(each) for name, each in vars(value).items()})
+    if isinstance(value, dict):
+        return {name: _with_secrets(each) for name, each in value.items()}
+    return list(map(_with_secrets, value)) if isinstance(value, list) else revealed(value)
 
 
 class TrainingCLI(LightningCLI):
@@ -95,6 +105,10 @@ class TrainingCLI(LightningCLI):
         if seed is True and self.plan.stored:  # the run has already drawn its seed
             self.config["seed_everything"] = yaml.safe_load(self.plan.stored["config"])["seed_everything"]
         super()._set_seed()
+
+    def before_instantiate_classes(self) -> None:
+        self.config = _with_secrets(self.config)
+        self._resolved()  # which notes the secrets among the flags, before any message can show one
 
     def instantiate_classes(self) -> None:
         try:
@@ -165,7 +179,7 @@ class TrainingCLI(LightningCLI):
 
     def _resolved(self) -> dict[str, Any]:
         """Every option but those that name this run's files, so that the result repeats the run."""
-        config = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
+        config = hidden_options(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
         order = ("module", "seed_everything", "val_every", "save_every", "model", "data")
         return {key: config[key] for key in (*order, *config) if key not in ("run_dir", "ckpt_path")}
 

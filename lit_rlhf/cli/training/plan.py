@@ -9,8 +9,8 @@ import yaml
 
 from lit_rlhf.cli.arguments import command_parser
 from lit_rlhf.cli.training.configs import CLASS_OPTIONS, Config, own_name, read_config, shipped_names
-from lit_rlhf.cli.training.recall import remembered, resumed_configs
-from lit_rlhf.common import UserError, make_importable, require
+from lit_rlhf.cli.training.recall import hidden_options, remembered, resumed_configs
+from lit_rlhf.common import UserError, local_path, make_importable, require
 from lit_rlhf.run import runs
 
 
@@ -73,6 +73,8 @@ def make_plan(arguments: list[str]) -> Plan:
     plan = Plan(arguments[0], flags=[flag for flag in flags if not flag.startswith("--config=")], typed=typed)
     plan.configs = [read_config(name) for name in typed["config"]]
     plan.contents = [config.content for config in plan.configs]
+    for content in plan.contents:
+        hidden_options(content)  # so that a stored option finds its secret, and no message shows one
     plan.module, plan.data_module = (
         own_name(str(plan.setting("module") or plan.module)),
         plan.setting("data_module"),
@@ -91,7 +93,7 @@ def make_plan(arguments: list[str]) -> Plan:
 
 def _find_run(plan: Plan) -> None:
     wanted, run_dir = plan.setting("ckpt_path"), plan.setting("run_dir")
-    plan.folder = None if run_dir is None else Path(run_dir).expanduser()
+    plan.folder = None if run_dir is None else local_path(run_dir, "--run_dir")
     require(plan.folder is None or not plan.folder.is_file(), f"--run_dir {run_dir} is a file, not a folder.")
     if wanted in ("last", "auto", "best"):
         parent = runs.ROOT / plan.name
@@ -109,7 +111,7 @@ def _find_run(plan: Plan) -> None:
                 "Use --ckpt_path auto to start afresh when there is nothing to resume."
             )
     elif wanted is not None:
-        path = Path(wanted).expanduser()
+        path = local_path(wanted, "--ckpt_path")
         run = path if runs.holds_run(path) else runs.newest_run(path)
         plan.checkpoint = path if run is None else run / (runs.LAST if plan.command == "fit" else runs.BEST)
     if plan.checkpoint is not None:
@@ -117,9 +119,10 @@ def _find_run(plan: Plan) -> None:
 
 
 def _recall(plan: Plan, path: Path) -> None:
+    from lit_rlhf.models.loading.sources import with_moved_models
     from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 
-    checkpoint = read_checkpoint(path)
+    checkpoint = with_moved_models(read_checkpoint(path), path)
     plan.pins = checkpoint[KEY]["sources"]
     plan.stored = checkpoint.get("callbacks", {}).get("RunFolder", {}).get("command", {})
     # From last.ckpt the run goes on in its own folder. From any other checkpoint it branches into a new one.

@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from lit_rlhf.cli.training.configs import Config
+from lit_rlhf.common.secrets import hidden
 
 # These hold for one command: a run may move to other hardware, and trust is given anew.
 _PER_COMMAND = (
@@ -13,6 +14,7 @@ _PER_COMMAND = (
     "trainer.num_nodes",
     "trainer.accelerator",
     "model.trust_remote_code",
+    "data.accept_changes",
 )
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time")
 _GROUPS = ("model", "data", "trainer")
@@ -40,6 +42,19 @@ def _nested(options: Options) -> Options:
     return config
 
 
+def hidden_options(config: Options) -> Options:
+    """Each option by itself, so that a secret gets one name whatever else the config holds."""
+    return {
+        key: hidden_options(value) if key in _GROUPS and isinstance(value, dict) else _hidden(key, value)
+        for key, value in config.items()
+    }
+
+
+def _hidden(key: str, value: Any) -> Any:
+    name = str(key).rpartition(".")[2]
+    return hidden({name: value})[name]
+
+
 def _by_name(configs: list[Config]) -> dict[str, Config]:
     """File names outlast a move to another machine, which paths do not. A repeated one is numbered."""
     named: dict[str, Config] = {}
@@ -52,7 +67,8 @@ def _by_name(configs: list[Config]) -> dict[str, Config]:
 def remembered(configs: list[Config], stored: Options) -> str:
     """What each config said when the run last saw it, so that the next resume can tell an edit."""
     earlier = yaml.safe_load(stored.get("given", "{}"))
-    return yaml.safe_dump(earlier | {name: flat(each.content) for name, each in _by_name(configs).items()})
+    given = earlier | {name: flat(each.content) for name, each in _by_name(configs).items()}
+    return yaml.safe_dump({name: hidden_options(options) for name, options in given.items()})
 
 
 def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None) -> list[Options]:
@@ -65,7 +81,7 @@ def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None
         for key, value in flat(config.content).items():
             given[key] = value
             edited.pop(key, None)
-            if key in _PER_COMMAND or key not in before or before[key] != value:
+            if key in _PER_COMMAND or key not in before or _hidden(key, before[key]) != _hidden(key, value):
                 edited[key] = value
     if ended_by is not None and any(given.get(limit) not in (None, -1) for limit in _LIMITS):
         # A limit that the run has reached gives way to the config's, unless that lies behind it too.
@@ -73,12 +89,14 @@ def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None
         if not (isinstance(given.get(limit), int) and 0 <= given[limit] < own[limit]):
             del own[limit]
             edited |= {limit: given[limit]} if limit in given else {}
+    for key, value in given.items():
+        _hidden(key, value)  # the command's secrets, and not an older checkpoint's, fill the placeholders
     return [_nested({key: value for key, value in own.items() if key not in _PER_COMMAND}), _nested(edited)]
 
 
 def changes(before: Options, now: Options) -> list[str]:
     """A line for each option that differs between two resolved configs."""
-    old = flat(before)
+    old = flat(hidden_options(before))
 
     def shown(key: str, value: Any) -> Any:
         return "not set" if value is None or (key.startswith("trainer.max_") and value == -1) else value

@@ -37,8 +37,8 @@ class FrozenTextModel(nn.Module):
 
     def _fitted_ids(self, text: str, limit: int) -> list[int]:
         """A long text loses its end, and keeps its special tokens."""
-        while (excess := len(ids := text_ids(self.tokenizer, text)) - limit) > 0:
-            text = cut_text(self.tokenizer, text, excess, "end")
+        while (excess := len(ids := text_ids(self.tokenizer, text, limit=limit)) - limit) > 0:
+            text = cut_text(self.tokenizer, text, excess, "end", limit)
         return ids or [self.tokenizer.eos_token_id or 0]
 
     @torch.no_grad()

@@ -17,7 +17,7 @@ from lit_rlhf.models.families import actor_class
 from lit_rlhf.models.frozen.base import FrozenTextModel
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
-from lit_rlhf.models.text import chat_ids, text_ids
+from lit_rlhf.models.text import chat_ids, rendered, text_ids, window, with_bos
 from lit_rlhf.records import Prompt, join, transcript
 
 Continued = tuple[tuple[int, ...], tuple[int, ...]]  # the tokens that are given, and those that are scored
@@ -65,13 +65,16 @@ class CausalLikelihood(FrozenTextModel):
     def _encode(self, prompt: Prompt, response: str, limit: int) -> Continued:
         """What is too long is taken from the start of the prompt, and then from the end of the response."""
         tokenizer = self.tokenizer
+        if isinstance(prompt, str):
+            prompt = window(tokenizer, prompt, limit, "start")
         if isinstance(prompt, str) or not tokenizer.chat_template:
             # A word may straddle the boundary, so the two are tokenised as one text.
             given, ids = (self._opened(text) for text in (transcript(prompt), join(prompt, response)))
             differing = (place for place, token in enumerate(given) if ids[place : place + 1] != [token])
             start = max(next(differing, len(given)), 1)
         else:
-            given = chat_ids(tokenizer, prompt, open_turn=True)
+            text = window(tokenizer, rendered(tokenizer, [prompt], open_turn=True)[0], limit, "start")
+            given = chat_ids(tokenizer, prompt, open_turn=True, limit=1)[:1] + with_bos(tokenizer, text)[1:]
             ids, start = given + text_ids(tokenizer, response, special=False), len(given)
         scored = ids[start : start + limit - 1]
         lost = max(start + len(scored) - limit, 0)

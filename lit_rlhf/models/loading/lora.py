@@ -159,7 +159,7 @@ def read_adapter(source: Source) -> tuple[Adapter, dict[str, Any]]:
         base = Source(**notes["base"] | {"location": location}, trust_remote_code=source.trust_remote_code)
     else:
         base = Sources(source.trust_remote_code).resolve(location, config.get("revision"))
-    entries = notes.get("config", {})
+    base, entries = base.moved_with(None if source.on_hub else name), notes.get("config", {})
     outputs = [
         len(each) for key, each in weights.items() if re.search(r"^(score|classifier\S*)\.weight", key)
     ]

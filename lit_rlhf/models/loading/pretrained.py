@@ -27,7 +27,7 @@ from lit_rlhf.models.loading.quantization import (
     quantized_layers,
 )
 from lit_rlhf.models.loading.quiet import explaining_load
-from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources
+from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources, with_moved_models
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 from lit_rlhf.run.shards import StoredTensor
 
@@ -231,7 +231,8 @@ def open_pretrained(source: Source, tokenizer: Any = None) -> Pretrained:
             name, deepcopy(source.model.config), None, source, None, generation_config, trusted
         )
     elif source.is_checkpoint:
-        opened = replace(open_stored(read_checkpoint(name), name, trust_remote_code=trusted), source=source)
+        checkpoint = with_moved_models(read_checkpoint(name), name, only_bases=True)
+        opened = replace(open_stored(checkpoint, name, trust_remote_code=trusted), source=source)
     else:
         with explaining_load(name):
             opened = _open_adapter(source) if source.file(ADAPTER_CONFIG) else _open_folder(source, tokenizer)

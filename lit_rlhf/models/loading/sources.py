@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -60,16 +62,45 @@ class Source:
             )
         return replace(self, model=model)
 
+    def moved_with(self, neighbour: str | Path | None) -> "Source":
+        """If it is no longer in its place, the same weights at the same path from a folder above `neighbour`."""
+        if self.on_hub or self.loaded or neighbour is None or Path(self.location).exists():
+            return self
+        parts, name = Path(self.location).parts, Path(neighbour).resolve()
+        places = (
+            folder.joinpath(*parts[start:]) for folder in name.parents for start in range(1, len(parts))
+        )
+        for place in (each for each in places if os.path.exists(each)):  # noqa: PTH110 (it never raises)
+            with suppress(UserError, OSError):
+                if _digest(place) == self.fingerprint:
+                    return replace(self, location=str(place))
+        return self
+
     def require_unchanged(self, adapter: str) -> None:
         """An adapter means nothing on other weights than those that it trained on."""
         if self.on_hub or self.loaded:
             return
         problem = f"{adapter} is an adapter for the model at {self.location}, which"
-        require(Path(self.location).exists(), f"{problem} is no longer there. Put it back.")
+        require(
+            Path(self.location).exists(),
+            f"{problem} is no longer there. Put it back, or in a folder above the adapter under the same name.",
+        )
         require(
             _digest(Path(self.location)) == self.fingerprint,
             f"{problem} has other weights than when the adapter trained. Put the original back.",
         )
+
+
+def with_moved_models(
+    checkpoint: dict[str, Any], path: str | Path | None, *, only_bases: bool = False
+) -> dict[str, Any]:
+    """Point a checkpoint that lies at `path` to those of its local models that have been moved along with it."""
+    ours = checkpoint.get(KEY, {})
+    bases = [model["adapter"]["base"] for model in ours.get("models", {}).values() if "adapter" in model]
+    found = cache(lambda source: source.moved_with(path).location)
+    for record in bases if only_bases else (*bases, *ours.get("sources", {}).values()):
+        record["location"] = found(Source(**record))
+    return checkpoint
 
 
 @dataclass

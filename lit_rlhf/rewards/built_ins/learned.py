@@ -54,6 +54,9 @@ class Classifier(BuiltIn, key="classifier"):
             raise UserError(f"{self.model} {problem}. Set `label` to one of: {', '.join(labels.values())}.")
         self._index = matches[0] if matches else 0
 
+    def check(self, prompts: list[Prompt], *columns: list[Any]) -> None:
+        self._scorer.check(prompts)
+
     def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float]:
         logits = self._scorer.score(prompts, responses)
         if self.output == "probability":
@@ -91,6 +94,9 @@ class LearnedReward(BuiltIn, key="reward_model"):
             "Name the one that counts: with --label in `score`, --judge_label in `label`, or in a config as "
             f"{{reward: classifier, model: {self.model}, label: {labels[len(labels) - 1]}}}.",
         )
+
+    def check(self, prompts: list[Prompt], *columns: list[Any]) -> None:
+        self._scorer.check(prompts)
 
     def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float]:
         return self._scorer.score(prompts, responses)[:, 0].tolist()

@@ -33,6 +33,10 @@ class Matches(BuiltIn, key="matches"):
         )
         _found(self.pattern, "")
 
+    def check(self, prompts: list[Prompt], *columns: list[Any]) -> None:
+        for pattern in {str(each) for column in columns for each in column if each is not None}:
+            _found(pattern, "")
+
     def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float | None]:
         patterns = columns[0] if columns else [self.pattern] * len(responses)
         return [_found(pattern, response) for pattern, response in zip(patterns, responses, strict=True)]

@@ -97,7 +97,9 @@ class Run:
     def phases(self) -> dict[str, float]:
         """Seconds in each phase over the whole run. `step` spans several, and the other two are no phases."""
         names = [
-            name for name in self.names("time/") if name not in ("step", "elapsed", "responses_per_second")
+            name
+            for name in self.names("time/")
+            if name not in ("step", "elapsed", "responses_per_second") and "/" not in name
         ]
         seconds = {name: float(self.metrics[f"time/{name}"].values.sum()) for name in names}
         rest = (self.at("time/elapsed", self.last_step) or 0) - sum(seconds.values())

@@ -1,0 +1,82 @@
+"""The training commands as a process: their output, their signals outside the loop, and their exit."""
+
+import atexit
+import errno
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any
+
+from lit_rlhf.run.signals import exit_at_once, handling_stop_signals, stop_request
+
+_SIGPIPE = 13
+_SECONDS_TO_EXIT = 3.0
+
+
+class _Output:
+    """A stream whose reader may leave. A closed pipe asks the run to stop, and no write ever raises."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._forgiving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._forgiving():
+            self._stream.flush()
+
+    def close(self) -> None:
+        """A reward may close what it takes for its own."""
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                stop_request.note(_SIGPIPE)
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+
+@contextmanager
+def training_process(children: Callable[[], list[Any]]) -> Iterator[None]:
+    """Outside the loop there is no step to save, so a signal ends the process and the ranks that it has started."""
+
+    def stop(number: int, frame: Any) -> None:
+        for child in children():
+            child.send_signal(number)
+        exit_at_once(128 + number, f"Stopped by {signal.Signals(number).name}. No finished step is lost.")
+
+    with (
+        handling_stop_signals(stop),
+        redirect_stdout(_Output(sys.stdout)),
+        redirect_stderr(_Output(sys.stderr)),
+    ):
+        yield
+
+
+def exit_despite_leftovers(status: int) -> None:
+    """Python waits at exit for every thread and child that a reward has left running, however long."""
+
+    def watch() -> None:
+        while True:
+            time.sleep(_SECONDS_TO_EXIT)
+            for child in multiprocessing.active_children():
+                child.kill()
+            if any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate()):
+                atexit._run_exitfuncs()
+                exit_at_once(status)
+
+    threading.Thread(target=watch, daemon=True).start()
