@@ -3,6 +3,7 @@
 import atexit
 import errno
 import multiprocessing
+import multiprocessing.util
 import os
 import signal
 import sys
@@ -70,7 +71,12 @@ def training_process(children: Callable[[], list[Any]]) -> Iterator[None]:
 def exit_despite_leftovers(status: int) -> None:
     """Python waits at exit for every thread and child that a reward has left running, however long."""
 
+    exiting = threading.Event()  # a caller of `main` may catch its SystemExit and go on
+    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # atexit's own come after that wait
+    multiprocessing.util.Finalize(None, exiting.set, exitpriority=100)
+
     def watch() -> None:
+        exiting.wait()
         while True:
             time.sleep(_SECONDS_TO_EXIT)
             for child in multiprocessing.active_children():
