@@ -27,6 +27,10 @@ _PPO = CASES["ppo"][2]
 RUNS = CASES | {
     "ppo": ("PPOPolicy", "gpt2", {**_PPO, "critic": "separate", "num_samples": 2, "leave_one_out": True}, []),
     "offline": ("PPOPolicy", "gpt2", {**_PPO, "kl_target": None, "offline": True}, []),
+    # What a later release reads or adapts otherwise.
+    "dolly": ("SupervisedPolicy", "gpt2", {"max_new_tokens": 4}, []),
+    "towers": ("SupervisedPolicy", "gemma3", {"max_new_tokens": 4, "lora": {"r": 1}}, []),
+    "text_only": ("SupervisedPolicy", "qwen3_5", {"max_new_tokens": 4, "lora": {"r": 1}}, []),
 }
 
 
@@ -67,6 +71,26 @@ def test_a_run_folder_opens_and_resumes_to_the_same_figures(path, capsys):
     assert " was " not in capsys.readouterr().out.partition("Resuming")[0].replace("max_steps was", "")
 
 
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        (
+            "dolly",
+            "reads the data otherwise than the one that began the run: 12 rows changed, as at dolly.jsonl, line 1",
+        ),
+        ("towers", "would choose other LoRA targets"),
+        ("text_only", "This one keeps the text model"),
+    ],
+)
+def test_a_run_says_where_a_new_one_would_differ_each_time_it_resumes(name, said, capsys):
+    shutil.copytree(STORED / "format_1", ".", dirs_exist_ok=True)
+    for steps in (3, 4):
+        run_cli(
+            "fit", "--ckpt_path", f"runs/{name}", "--trainer.max_steps", steps, "--trainer.accelerator", "cpu"
+        )
+        assert said in capsys.readouterr().out
+
+
 @each(sorted(STORED.glob("format_*/configs/*.yaml")))
 def test_a_recipe_is_still_understood(path, capsys):
     overlays = [f"--config={each}" for each in sorted(path.parent.glob("overlays/*.yaml"))]
@@ -78,7 +102,7 @@ def test_a_recipe_is_still_understood(path, capsys):
 def record_run(name, target):
     module, kind, options, callbacks = RUNS[name]
     shutil.copytree(target, ".", dirs_exist_ok=True)
-    data = "labels.jsonl" if module == "RewardModel" else "demonstrations.jsonl"
+    data = {"reward": "labels.jsonl", "dolly": "dolly.jsonl"}.get(name, "demonstrations.jsonl")
     config = write_config(
         f"{name}.yaml",
         module=module,

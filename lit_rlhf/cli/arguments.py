@@ -53,17 +53,27 @@ def add_read_options(parser: argparse.ArgumentParser) -> None:
     def add(name: str, **settings: Any) -> None:
         group.add_argument(f"--data.{name}", f"--{name}", dest=name, **settings)
 
-    add("columns", type=_yaml, metavar="MAP", help="where the parts of a record are, as in '{prompt: title}'")
+    add(
+        "columns",
+        type=yaml_value,
+        metavar="MAP",
+        help="where the parts of a record are, as in '{prompt: title}'",
+    )
     add("convert", metavar="FUNCTION", help="your function from a row to its records, as in my.py:convert")
     add("skip_bad_rows", **switch(False), help="count broken rows and go on")
-    add("file_options", type=_yaml, metavar="MAP", help="settles an ambiguous file, as in '{header: false}'")
+    add(
+        "file_options",
+        type=yaml_value,
+        metavar="MAP",
+        help="settles an ambiguous file, as in '{header: false}'",
+    )
 
 
 def read_options(namespace: argparse.Namespace) -> ReadOptions:
     return ReadOptions(namespace.columns, namespace.convert, namespace.skip_bad_rows, namespace.file_options)
 
 
-def _yaml(text: str) -> Any:
+def yaml_value(text: str) -> Any:
     import yaml
 
     try:

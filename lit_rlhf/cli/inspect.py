@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, read_options
-from lit_rlhf.common import Whole, as_json, check_value, counted, one_line, printable
+from lit_rlhf.cli.tokens import add_token_options, token_lines
+from lit_rlhf.common import Whole, as_json, check_value, counted, one_line, printable, require
 from lit_rlhf.data.reading import ReadResult, read
 from lit_rlhf.data.rows import listed
 from lit_rlhf.data.split import prompt_key
@@ -32,7 +33,12 @@ def main(arguments: list[str]) -> None:
         help="read it as a policy, SFT or a reward model would (default: by what it holds)",
     )
     add_read_options(parser)
+    add_token_options(parser)
     given = parser.parse_args(arguments[1:])
+    require(
+        not (given.jsonl and given.model),
+        "--jsonl prints records and --model shows tokens. Give one of them.",
+    )
     check_value("--show", given.show, Whole)
     reading = read(given.source, read_options(given), given.wanted)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -41,8 +47,12 @@ def main(arguments: list[str]) -> None:
         sys.stdout.writelines(_json_line(record) for record in reading.records)
         if reading.skipped:
             print(reading.summary(), file=sys.stderr)
+        for notice in reading.notices(rewards=reading.noun != "label"):
+            print(printable(notice), file=sys.stderr)
     else:
-        print(printable("\n".join(_description(reading, given.show))))
+        print(printable("\n".join(_description(reading, 0 if given.model else given.show))))
+        if given.model:
+            print(printable("\n".join(token_lines(reading, given))))
 
 
 def _json_line(record: Example | Label) -> str:
@@ -68,6 +78,7 @@ def _description(reading: ReadResult[Any], show: int) -> Iterator[str]:
     yield reading.summary()
     yield from (f"  {name:<11}{fact}" for name, fact in facts.items() if fact)
     yield from (f"  {'Skipped':<11}{problem}" for problem in reading.problems)
+    yield from (f"  {'Notice':<11}{notice}" for notice in reading.notices(rewards=reading.noun != "label"))
     for number, record in enumerate(records[:show], 1):
         yield f"\n{reading.noun.capitalize()} {number}"
         yield from (f"  {one_line(name, 30):<10} {one_line(text, _WIDTH)}" for name, text in _parts(record))

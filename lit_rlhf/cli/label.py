@@ -25,6 +25,7 @@ from lit_rlhf.common import (
     require,
 )
 from lit_rlhf.common.options import Within
+from lit_rlhf.data.layouts.context import prompt_columns
 from lit_rlhf.data.reading import FORMAT_VERSION, read_examples
 from lit_rlhf.data.split import prompt_key
 from lit_rlhf.records import Example
@@ -80,6 +81,7 @@ def _label(examples: list[Example], options: argparse.Namespace) -> None:
             if (choice := choose(example, texts)) is None:
                 break
             row = {"format_version": FORMAT_VERSION, "prompt": example.prompt, "responses": texts, **choice}
+            row |= prompt_columns(example.prompt)
             with explaining_failure(options.output), options.output.open("ab") as file:
                 file.write(json_line(row))
                 file.flush()

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Iterator, Sequence
 
-from lit_rlhf.cli.arguments import switch
+from lit_rlhf.cli.arguments import switch, yaml_value
 from lit_rlhf.cli.model_flags import choose_device, sources_of
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.common import Count, check_value, require
@@ -25,6 +25,14 @@ def add_sampling_options(parser: argparse.ArgumentParser, num_samples: int) -> N
         "--chat",
         **switch(None),
         help="put plain prompts in the chat template (default: as the model was tuned)",
+    )
+    parser.add_argument(
+        "--chat_template_kwargs", type=yaml_value, metavar="MAP", help="default: as the model was tuned"
+    )
+    parser.add_argument(
+        "--keep_special_tokens",
+        **switch(None),
+        help="leave them in the text (default: as the model was tuned)",
     )
 
 
@@ -59,7 +67,14 @@ def responses(
         f"{options.model} is an encoder that has not been trained to select words, so it cannot answer. "
         "Name a language model or a trained run.",
     )
-    names = ("max_new_tokens", "max_prompt_tokens", "prompt_template", "system_prompt", "chat")
+    names: tuple[str, ...] = (
+        "max_new_tokens",
+        "max_prompt_tokens",
+        "prompt_template",
+        "system_prompt",
+        "chat",
+    )
+    names += ("chat_template_kwargs", "keep_special_tokens")
     settings = {name: getattr(options, name) for name in names}
     actor = load_actor(pretrained, getattr(torch, options.dtype), **settings).to(device)
     if cut := sum(actor.encode(prompt).truncated for prompt in prompts):

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -10,15 +10,17 @@ from typing import Any
 
 from lightning import LightningDataModule
 
-from lit_rlhf.common import Count, NonNegative, Whole, check_options, counted, require
+from lit_rlhf.common import Count, NonNegative, UserError, Whole, check_options, counted, require
 from lit_rlhf.common.seeding import permutation, run_seed
 from lit_rlhf.data.checking import Check, refused
 from lit_rlhf.data.order import StepBatches
 from lit_rlhf.data.reading import HOW_TO_SKIP, ReadOptions
 from lit_rlhf.data.result import ReadResult, fingerprint_of
+from lit_rlhf.data.rules import NEWEST, reading_by
 from lit_rlhf.data.split import prompt_key, split_by_prompt
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
+_RULES = "the rules by which the data is read"
 _SPLIT = "the split (data.val_size, data.test_size)"
 
 
@@ -67,9 +69,11 @@ class SplitDataModule(LightningDataModule, ABC):
         self.read_options = ReadOptions(columns, convert, skip_bad_rows, file_options)
         self.splits: dict[str, list[Any]] = {}
         self.summaries: list[str] = []
+        self.notices: list[str] = []  # of what a row holds and training would not use
         self.accept_changes = accept_changes
         self._readings: list[ReadResult[Any]] = []
         self._fingerprints: dict[str, str] = {}
+        self._rules = NEWEST
         self._trainable_rows = 0  # before num_train, which would hide a change of the split
 
     @abstractmethod
@@ -80,15 +84,46 @@ class SplitDataModule(LightningDataModule, ABC):
             # Through the ranks, so that all stop with the message if one node lacks a file.
             (ranks_of(self.trainer) if self.trainer else Ranks()).gather(self._read_splits)
 
+    def _read_all(self, rules: int) -> dict[str, ReadResult[Any]]:
+        require(self.sources["train"] is not None, "There is no data. Set data.path.")
+        with reading_by(rules):
+            return {
+                split: self._read(source, replace(self.read_options, part=split))
+                for split, source in self.sources.items()
+                if source is not None
+            }
+
+    def _read_as_begun(self, identity: dict[str, Any] | None) -> tuple[dict[str, ReadResult[Any]], list[str]]:
+        """By the newest rules, unless those change the rows of a run that is resumed. Then also says how."""
+        rules, then = (identity or {}).get(_RULES, 1 if identity else NEWEST), {}
+        if identity is not None and rules != NEWEST:
+            with suppress(UserError):
+                then = self._read_all(rules)
+        if not (identity and then and then["train"].fingerprint == identity["the data"][0]):
+            return self._read_all(NEWEST), []
+        try:
+            now = self._read_all(NEWEST)
+            changes = [change for split in then if (change := then[split].difference_from(now[split]))]
+        except UserError as error:
+            changes = [f"it refuses the file: {str(error).removesuffix(HOW_TO_SKIP).strip(' .')}"]
+        if not changes:
+            return now, []
+        self._rules = rules
+        return then, [
+            f"This release reads the data otherwise than the one that began the run: {'; '.join(changes)}. The run "
+            "keeps its rows as they were. To train on the new reading, start a new run with --model.pretrained."
+        ]
+
     def _read_splits(self) -> None:
-        readings = {
-            split: self._read(source, replace(self.read_options, part=split))
-            for split, source in self.sources.items()
-            if source is not None
-        }
-        require("train" in readings, "There is no data. Set data.path.")
+        module = self.trainer and self.trainer.lightning_module
+        resumed = getattr(module, "resumed", None)
+        readings, changes = self._read_as_begun(resumed["identity"] if resumed else None)
         self._readings = list(readings.values())
         self.summaries = [reading.summary() for reading in readings.values()]
+        rewards = bool(getattr(module, "has_rewards", True))
+        self.notices = changes + [
+            line for each in readings.values() for line in each.notices(rewards=rewards)
+        ]
         self._fingerprints = {split: reading.fingerprint for split, reading in readings.items()}
         self.summaries += [
             f"Warning: data.{split}_path holds the same rows as data.path."
@@ -157,7 +192,7 @@ class SplitDataModule(LightningDataModule, ABC):
             + " As their number has too, some that are now held out may have been trained on."
             * (not same_split)
         )
-        return {name: now[name] for name in ("the data", _SPLIT)}
+        return {name: now[name] for name in ("the data", _SPLIT, _RULES)}
 
     def identity(self) -> dict[str, Any]:
         """All that decides which rows each step and each validation sees. A resumed run must match it."""
@@ -168,6 +203,7 @@ class SplitDataModule(LightningDataModule, ABC):
             "data.split_seed": self.split_seed,
             "data.shuffle": self.shuffle,
             _SPLIT: [self._trainable_rows, len(self.splits["val"])],
+            _RULES: self._rules,
         }
 
     def require_unseen(self, trained_on: dict[str, Any], split: str) -> None:

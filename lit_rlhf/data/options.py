@@ -19,6 +19,7 @@ class FileOptions:
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None
+    quotes: bool | None = None  # whether a quote opens a quoted cell, or is just text
     decimal: Literal[".", ","] | None = None
     field: str | None = None  # the key of a JSON document that holds the rows
     split: str | None = None

@@ -10,9 +10,10 @@ from typing import Any
 from lit_rlhf.common import UserError, as_json, check_options, require
 from lit_rlhf.data.converting import Converter, load_converter
 from lit_rlhf.data.formats.sources import DataSource, open_table
-from lit_rlhf.data.layouts.choosing import Wanted, choose_layout, expected_columns
+from lit_rlhf.data.layouts.choosing import Wanted, expected_columns
 from lit_rlhf.data.layouts.columns import Columns, value_key
 from lit_rlhf.data.layouts.file_info import FileInfo, Layout
+from lit_rlhf.data.layouts.rowwise import RowReader
 from lit_rlhf.data.layouts.token_ids import TokenDecoder
 from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.result import ReadResult
@@ -86,8 +87,10 @@ def read(
         file = FileInfo(table, columns, TokenDecoder(file_options.tokenizer), look_ahead)
         if file.sample:
             _refuse_newer_format(file.sample[0], table)
-        layout = choose_layout(file, wanted) if file.sample else Layout("no", lambda row: [])
+        rows = RowReader(file, wanted) if file.sample else None
+        layout = Layout(rows.layout.name, rows.read) if rows else Layout("no", lambda row: [])
         result = _collect(entries, layout, table, options.skip_bad_rows, keep_rows)
+    result.unused = rows.unused if rows else []
     result.spellings = list(spellings)
     require(result.rows, f"{table.name} is empty: it has no rows.")
     require(result.records, " ".join([f"No row can be used. {result.summary()}", *result.problems[:1]]))

@@ -8,13 +8,20 @@ from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from lit_rlhf.common import as_json, counted, one_line
-from lit_rlhf.data.rows import Row
+from lit_rlhf.data.rows import Row, listed
 from lit_rlhf.data.writing import record_as_row
-from lit_rlhf.records import Example, Label
+from lit_rlhf.records import Conversation, Example, Label, Reply
 
 Record = TypeVar("Record", Example, Label)
 
 _HASHED_AT_ONCE = 256
+_OUR_OWN = ("format_version", "labelled_by", "judge", "judge_scores", "skipped")  # as `label` writes them
+_AS_CONTEXT = {name: f"prompt: [PROMPT, {name}]" for name in ("input", "context", "passage")}
+_AS_CONTEXT |= {
+    "system": "system: system",
+    "system_prompt": "system: system_prompt",
+    "history": "history: history",
+}
 
 
 @dataclass
@@ -29,6 +36,7 @@ class ReadResult(Generic[Record]):
     skipped: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)  # the first broken rows, under `skip_bad_rows`
     spellings: list[str] = field(default_factory=list)  # the file's own spelling of each renamed column
+    unused: list[str] = field(default_factory=list)  # the columns that are no part of a prompt or a label
     unit: str = "line"
     places: list[int] = field(default_factory=list, repr=False)  # of each record's row
     originals: list[Row] = field(default_factory=list, repr=False)  # each record's row, under `keep_rows`
@@ -52,6 +60,20 @@ class ReadResult(Generic[Record]):
         places = (place for each, place in zip(self.records, self.places, strict=False) if each is record)
         return next((f"{self.name}, {self.unit} {place}" for place in places), None)
 
+    def difference_from(self, newer: "ReadResult[Record]") -> str | None:
+        """How another reading of the same source differs, in words."""
+        if self.fingerprint == newer.fingerprint:
+            return None
+        if len(self.records) != len(newer.records):
+            return (
+                f"{self.name} now gives {counted(len(newer.records), newer.noun)}, not {len(self.records):,}"
+            )
+        changed = [
+            pair for pair in zip(self.records, newer.records, strict=True) if repr(pair[0]) != repr(pair[1])
+        ]
+        old, new = (one_line(json.dumps(as_json(record_as_row(each))), 300) for each in changed[0])
+        return f"{counted(len(changed), 'row')} changed, as at {self.place_of(changed[0][0])}, from {old} to {new}"
+
     def summary(self) -> str:
         """One line that accounts for every row."""
         line = f"{self.name}: {counted(len(self.records), self.noun)} from {counted(self.rows, 'row')}"
@@ -63,6 +85,24 @@ class ReadResult(Generic[Record]):
         if self.left_out:
             line += "; left out " + ", ".join(counted(count, what) for what, count in self.left_out.items())
         return one_line(line + ".", 2000)
+
+    def notices(self, *, rewards: bool) -> list[str]:
+        """What might be taken for a part of the prompt and is not, and with no `rewards` all that goes unused."""
+        unused = [name for name in self.unused if name not in _OUR_OWN]
+        lines = [
+            f"The column {name} is not part of the prompt. To make it so, name it in --data.columns, as in "
+            f"'{{{_AS_CONTEXT[name]}}}'."
+            for name in unused
+            if name in _AS_CONTEXT
+        ]
+        if not rewards and (others := [name for name in unused if name not in _AS_CONTEXT]):
+            lines.append(f"Not used for training: {listed(others, 30)}.")
+        if 0 < (plain := sum(isinstance(record.prompt, str) for record in self.records)) < len(self.records):
+            lines.append(
+                f"{plain:,} of its prompts are plain text and the rest are conversations. Only with model.chat (for a "
+                "reward model, reads: chat) do both get the chat template."
+            )
+        return [f"{self.name}: {line}" for line in lines]
 
 
 def fingerprint_of(records: list[Any]) -> str:
@@ -81,4 +121,6 @@ def _content(record: Example | Label) -> Any:
     if isinstance(record, Label):
         return record_as_row(record)
     is_bare = record.response is None and not record.columns
+    if isinstance(record.prompt, Conversation) or isinstance(record.response, Reply):
+        return record_as_row(record)
     return record.prompt if is_bare else (record.prompt, record.response, record.columns)

@@ -73,7 +73,7 @@ def as_row(value: Any, check_depth: bool = True) -> Row | BadRow:
         return value
     if not isinstance(value, list | tuple):
         return {"prompt": value}
-    if value and isinstance(value[0], dict) and "role" in value[0]:
+    if value and isinstance(value[0], dict) and ("role" in value[0] or "from" in value[0]):
         return {"messages": value}
     return {str(position): cell for position, cell in enumerate(value)}
 

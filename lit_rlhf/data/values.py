@@ -9,10 +9,9 @@ from decimal import Decimal
 from typing import Any
 
 from lit_rlhf.common import one_line
-from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, is_too_deep, with_plain_keys
-from lit_rlhf.records import Message, spelled_list
+from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, is_too_deep
+from lit_rlhf.records import spelled_list
 
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names
 _TRUTHS = dict.fromkeys(("true", "yes", "1", "1.0"), True) | dict.fromkeys(("false", "no", "0", "0.0"), False)
 _GROUPED_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER_WITH = {
@@ -52,37 +51,6 @@ def as_text(value: Any, field: object) -> str:
     if isinstance(value, Decimal):
         return str(value)
     raise refuse(value, field, "text")
-
-
-def as_response(value: Any, field: object) -> str:
-    """Text, or the last turn of a conversation."""
-    if not isinstance(value, list | tuple | dict):
-        return as_text(value, field)
-    last = as_messages([value] if isinstance(value, dict) else value, field)[-1]
-    if last["role"] != "assistant":
-        raise BadRow(f"must end in the assistant's turn, not that of {shown(last['role'])}", field)
-    return last["content"]
-
-
-def as_messages(value: Any, field: object) -> list[Message]:
-    turns = parse_list(value)
-    if not (turns and all(isinstance(turn, dict) for turn in turns)):
-        raise refuse(value, field, "text, or a list of messages with role and content")
-    return [_as_message(turn, f"{field}[{position}]") for position, turn in enumerate(turns)]
-
-
-def _as_message(turn: dict[str, Any], field: str) -> Message:
-    # Parquet gives every message every key, so an absent key and a null one are the same.
-    message = {key: value for key, value in with_plain_keys(turn).items() if value is not None}
-    role = as_text(message.pop("role", None) or message.pop("from", None), f"{field}.role").strip().lower()
-    content = message.pop("content") if "content" in message else message.pop("value", None)
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-            raise BadRow("holds parts that are not text", f"{field}.content")
-        content = "".join(as_text(part.get("text"), f"{field}.content") for part in content)
-    elif content is None and "tool_calls" in message:
-        content = ""
-    return {"role": _ROLES.get(role, role), "content": as_text(content, f"{field}.content"), **message}
 
 
 def parse_list(value: Any) -> list[Any] | None:

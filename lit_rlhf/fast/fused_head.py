@@ -17,22 +17,28 @@ KEEP_ELEMENTS = 2**25
 
 
 def fused_logprobs(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, actions: Tensor, temperature: float
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    actions: Tensor,
+    temperature: float,
+    size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`logprobs_from_logits(hidden @ weight.T + bias, …)`, a block of the vocabulary at a time.
 
     hidden [M, H], weight [V, H], bias [V], actions [M]; returns log-probabilities and entropy, each [M].
+    Only the first `size` ids take part.
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     keep = KEEP_ELEMENTS if torch.is_grad_enabled() else 0
-    return _FusedHead.apply(hidden.to(dtype), weight, bias, actions, temperature, keep)
+    return _FusedHead.apply(hidden.to(dtype), weight, bias, actions, temperature, keep, size or len(weight))
 
 
-def _blocks(hidden: Tensor, weight: Tensor) -> list[slice]:
+def _blocks(hidden: Tensor, size: int) -> list[slice]:
     elements = _BLOCK_ELEMENTS.get(hidden.device.type, _DEFAULT_BLOCK_ELEMENTS)
     width = max(elements // max(len(hidden), 1), _MIN_BLOCK_WIDTH)
-    return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
+    return [slice(start, min(start + width, size)) for start in range(0, size, width)]
 
 
 def _block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice, scale: float) -> Tensor:
@@ -58,9 +64,10 @@ class _FusedHead(torch.autograd.Function):
         actions: Tensor,
         temperature: float,
         keep: int,
+        size: int,
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
-        blocks, kept = _blocks(hidden, weight), []
+        blocks, kept = _blocks(hidden, size), []
         # Made ahead: small results that outlive a block would keep the allocator from reusing its memory.
         peak, total, moment = (chosen.new_empty(len(blocks), len(hidden)) for _ in range(3))
         with torch.autocast(hidden.device.type, enabled=False):
@@ -78,7 +85,7 @@ class _FusedHead(torch.autograd.Function):
             peak_logprobs = peak - normalizer
             entropy = -(peak_logprobs.exp() * (moment + peak_logprobs * total)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, actions, peak, peak_logprobs, entropy, *kept)
-        ctx.temperature = temperature
+        ctx.temperature, ctx.size = temperature, size
         ctx.set_materialize_grads(False)
         return chosen - normalizer, entropy
 
@@ -92,9 +99,11 @@ class _FusedHead(torch.autograd.Function):
         upstream = (torch.zeros_like(entropy) if to_logprobs is None else to_logprobs * scale)[:, None]
         to_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         to_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        to_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        to_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        if to_weight is not None:
+            to_weight[ctx.size :] = 0
         with torch.autocast(hidden.device.type, enabled=False):
-            for index, block in enumerate(_blocks(hidden, weight)):
+            for index, block in enumerate(_blocks(hidden, ctx.size)):
                 if index < len(kept):
                     weights = kept[index]
                 else:
@@ -113,4 +122,4 @@ class _FusedHead(torch.autograd.Function):
                 to_hidden += product(to_logits, weight[block].to(hidden.dtype))
                 if to_weight is not None:
                     to_weight[block] = product(to_logits.T, hidden)
-        return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None, None
+        return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None, None, None

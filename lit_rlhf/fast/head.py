@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lit_rlhf.common import require
 from lit_rlhf.fast.attention import CACHE
@@ -19,6 +20,17 @@ class ModelOutput(NamedTuple):
     cache: Any
 
 
+def trunk_of(model: Any) -> Any:
+    """The part that gives the hidden states, without any head."""
+    trunk, table = model.base_model, model.get_input_embeddings()
+    while trunk is model or hasattr(trunk, "lm_head"):  # Llama 4's `base_model` is a whole language model
+        inner = (
+            each for each in trunk.children() if isinstance(each, PreTrainedModel) and table in each.modules()
+        )
+        trunk = next(inner)
+    return trunk
+
+
 def run_model(
     model: Any, inputs: dict[str, Any], pick: Callable[[Tensor], Tensor], *, logits: bool
 ) -> ModelOutput:
@@ -31,14 +43,23 @@ def run_model(
     narrows = is_enabled(model)
 
     def intercept(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor | None:
-        picked.append(pick(arguments[0]))
+        nonlocal narrows
+        has_streams = arguments[0].dim() == 4  # ProphetNet also predicts later tokens
+        narrows &= not has_streams
+        picked.append(pick(arguments[0][:, 0] if has_streams else arguments[0]))
         return picked[0][None, : None if logits else 0] if narrows else None
 
     with model.get_output_embeddings().register_forward_pre_hook(intercept):
-        output = model(**inputs)
+        output = model(**_without_routers(model) | inputs)
     require(picked, f"{type(model).__name__} does not call its LM head as a module, and is not supported.")
     chosen = None if not logits else output.logits[0] if narrows else pick(output.logits)
     return ModelOutput(picked[0], chosen, getattr(output, CACHE, None))
+
+
+def _without_routers(model: Any) -> dict[str, bool]:
+    """Asked for its routers' logits, a mixture also works out a loss from them, which needs a mask of its own form."""
+    wanted = getattr(getattr(model.config, "text_config", model.config), "output_router_logits", False)
+    return {"output_router_logits": False} if wanted else {}
 
 
 def _bias(model: Any) -> Tensor | None:
@@ -56,6 +77,7 @@ def has_linear_head(model: Any, inputs: dict[str, Any]) -> bool:
     def check() -> None:
         layer = model.get_output_embeddings()
         need(type(layer) is nn.Linear, "its LM head is no plain linear layer")
+        need(not hasattr(model.config, "ngram"), "it predicts several tokens at once")
         planted = torch.linspace(-500, 500, layer.out_features, device=model.device).to(model.dtype)[
             None, None
         ]
@@ -68,11 +90,14 @@ def has_linear_head(model: Any, inputs: dict[str, Any]) -> bool:
 
 
 def score_actions(
-    model: Any, output: ModelOutput, actions: Tensor, temperature: float
+    model: Any, output: ModelOutput, actions: Tensor, temperature: float, size: int | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Log-probabilities of actions [M] and the entropy, by the fused head unless the output has logits."""
+    """Log-probabilities of actions [M] and the entropy, by the fused head unless the output has logits.
+
+    The softmax is over the first `size` ids.
+    """
     if output.logits is not None:
-        return logprobs_from_logits(output.logits, actions, temperature)
+        return logprobs_from_logits(output.logits[:, :size], actions, temperature)
     return fused_logprobs(
-        output.hidden, model.get_output_embeddings().weight, _bias(model), actions, temperature
+        output.hidden, model.get_output_embeddings().weight, _bias(model), actions, temperature, size
     )

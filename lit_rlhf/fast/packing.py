@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.fast.attention import skip_padding_check, unmasked
+from lit_rlhf.fast.head import trunk_of
+from lit_rlhf.fast.rotary import rotate_each_row_alone
 from lit_rlhf.fast.switch import need, takes, trial
 from lit_rlhf.functional.padding import Ids, padded_inputs, upload
 
@@ -34,14 +36,19 @@ class Packing(NamedTuple):
     width: int
 
 
-def padded(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device) -> ModelInputs:
-    """One sequence a row, padded on the right, which every causal model reads correctly."""
+def padded(
+    prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device, unscored: int = 0
+) -> ModelInputs:
+    """One sequence a row, padded on the right, which every causal model reads correctly.
+
+    A row's last `unscored` tokens are read, but are not among the positions.
+    """
     rows = [[*prefix, *rest] for prefix, rest in zip(prefixes, continuations, strict=True)]
     width = max(map(len, rows))
     positions = [
         index * width + position
         for index, (row, prefix) in enumerate(zip(rows, prefixes, strict=True))
-        for position in range(len(prefix) - 1, len(row))
+        for position in range(len(prefix) - 1, len(row) - unscored)
     ]
     return ModelInputs(padded_inputs(rows, device), upload(torch.tensor(positions), device))
 
@@ -120,16 +127,22 @@ class Packer:
     """Lays out batches for one decoder: packed where that is right for it and pays, otherwise padded."""
 
     def __init__(self, model: Any) -> None:
+        self.rotary_limit = rotate_each_row_alone(model)
         self.fits = takes(model, "sequence packing", lambda: _check_packing(model))
         self.plain_layers = self.fits
         self.needs_no_mask = takes(
             model, "attention without a mask", lambda: _check_unmasked(model, self.plain_layers)
         )
 
+    def depends_on_length(self, longest: int) -> bool:
+        return self.rotary_limit is not None and longest > self.rotary_limit
+
     def __call__(self, model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> ModelInputs:
+        longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
+        if self.depends_on_length(longest):
+            return padded(prefixes, continuations, model.device)
         if self.fits:
             packing = _arrange(prefixes, continuations)
-            longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
             saving = _MIN_SAVING if model.device.type == "cpu" else _MIN_SAVING_ON_DEVICE
             if len(packing.rows) * packing.width <= (1 - saving) * len(prefixes) * longest:
                 return _packed(model, prefixes, continuations, packing)
@@ -174,4 +187,4 @@ def _check_unmasked(model: Any, plain_layers: bool) -> None:
 
 
 def _hidden(model: Any, inputs: dict[str, Tensor], positions: Tensor) -> list[Tensor]:
-    return [model.base_model(**inputs, use_cache=False)[0].flatten(0, 1)[positions]]
+    return [trunk_of(model)(**inputs, use_cache=False)[0].flatten(0, 1)[positions]]

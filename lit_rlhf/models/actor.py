@@ -8,10 +8,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.common import Count, Positive, PositiveShare, UserError, Whole, check_options, formerly, require
+from lit_rlhf.common import (
+    Count,
+    Positive,
+    PositiveShare,
+    UserError,
+    Whole,
+    check_options,
+    formerly,
+    one_line,
+    require,
+)
 from lit_rlhf.functional.padding import places_in, spread
-from lit_rlhf.models.text import Side, chat_ids, rendered, shortened, text_ids
+from lit_rlhf.models.chat import ChatTemplate
+from lit_rlhf.models.text import Embeddable, Side, shortened, text_ids
 from lit_rlhf.records import Prompt, transcript
+from lit_rlhf.records.conversations import is_prefill, messages_of, with_turns
 from lit_rlhf.records.rollout import ActorOutput, Rollout, TokenizedPrompt
 
 DEFAULT_PROMPT_TOKENS = 512
@@ -29,6 +41,9 @@ class ActorSettings:
     max_new_tokens: Count = 32
     stop: list[str] = field(default_factory=list)
     stop_after: Whole = 0
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    keep_special_tokens: bool = False
+    tokenizer_bos: bool = False  # no option: see `ChatTemplate`
 
     def __post_init__(self) -> None:
         require(
@@ -64,6 +79,8 @@ class Actor(nn.Module, ABC):
         self.model = model
         self.tokenizer = tokenizer
         self.settings = settings
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, settings.tokenizer_bos)
+        self.embeddable = Embeddable(model, tokenizer)
         self.value_head: nn.Linear | None = None
         self.prompt_limit = settings.max_prompt_tokens or DEFAULT_PROMPT_TOKENS
 
@@ -116,7 +133,7 @@ class Actor(nn.Module, ABC):
         """Free what sampling keeps between calls, before an update needs the room."""
 
     def add_value_head(self) -> nn.Linear:
-        self.value_head = nn.Linear(self.head.in_features, 1, dtype=torch.float32)
+        self.value_head = nn.Linear(self.head.weight.shape[1], 1, dtype=torch.float32)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
         return self.value_head
@@ -131,9 +148,8 @@ class Actor(nn.Module, ABC):
         limit, ids = self.prompt_limit, self._prompt_ids(prompt)
         if truncated := len(ids) > limit:
             side = self.settings.truncate
-            ids = self._prompt_ids(
-                shortened(self.tokenizer, prompt, lambda each: len(self._prompt_ids(each)), limit, side)
-            )
+            prompt = shortened(self.tokenizer, prompt, lambda each: len(self._prompt_ids(each)), limit, side)
+            ids = self._prompt_ids(prompt)
         require(
             len(ids) <= limit,
             f"The template alone takes {len(ids)} tokens, and max_prompt_tokens allows {limit}. Raise it or "
@@ -142,14 +158,42 @@ class Actor(nn.Module, ABC):
         if not ids:
             start = self.tokenizer.bos_token_id
             ids = [start if start is not None else self.tokenizer.eos_token_id or 0]
-        return TokenizedPrompt(tuple(ids), truncated)
+        self.embeddable.require(ids)
+        turns = self._templated(prompt) if self.template else ""
+        return TokenizedPrompt(tuple(ids), truncated, messages=None if isinstance(turns, str) else turns)
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        """Raise if the chat template refuses one of these. It is quick, as nothing is tokenised."""
-        if self.tokenizer.chat_template and type(self).encode is Actor.encode:
-            conversations = [each for each in map(self._templated, prompts) if not isinstance(each, str)]
-            if conversations:
-                rendered(self.tokenizer, conversations, open_turn=True)
+    def check(self, prompts: Sequence[Prompt], responses: Sequence[str] | None = None) -> None:
+        """Raise what these rows would, and leave notices in `template`. It is quick, as nothing is tokenised."""
+        self.embeddable.check([*prompts, *(responses or ())])
+        if type(self).encode is not Actor.encode:
+            return
+        templated = list(map(self._templated, prompts))
+        if responses is not None:
+            self._check_responses(templated, responses)
+            return
+        conversations = [each for each in templated if not isinstance(each, str)]
+        if self.template:
+            self.template.render_all(conversations, open_turn=True)
+        for turns in conversations:
+            self.template.note_losses(turns, open_turn=True)
+
+    def _check_responses(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> None:
+        """For responses that are learned as plain text."""
+        for prompt, response in zip(prompts, responses, strict=True):
+            turns = messages_of(response)
+            require(
+                len(turns) == 1 and not turns[0].get("tool_calls") and turns[0].get("weight", 1),
+                "The response has tool calls, several turns or weight 0, which need a causal model with a chat "
+                "template, and a prompt that is a conversation (model.chat_template, model.chat)",
+            )
+            for key in turns[0].keys() - {"role", "content", "weight"}:
+                self.template.notice(
+                    f"Responses are learned as plain text, without their {one_line(key, 40)}."
+                )
+            if not isinstance(prompt, str):
+                self.template.note_losses(prompt, open_turn=True)
+                if self.template:
+                    self.template.render(prompt, open_turn=True)
 
     def _templated(self, prompt: Prompt) -> Prompt:
         settings = self.settings
@@ -158,17 +202,17 @@ class Actor(nn.Module, ABC):
             if not settings.chat and settings.system_prompt is None:
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
-        elif prompt[-1]["role"] == "user":
-            content = settings.prompt_template.replace("{prompt}", prompt[-1]["content"])
-            prompt = [*prompt[:-1], {**prompt[-1], "content": content}]
-        if settings.system_prompt is not None and prompt[0]["role"] != "system":
-            prompt = [{"role": "system", "content": settings.system_prompt}, *prompt]
+        elif prompt[at := max(len(prompt) - 1 - is_prefill(prompt), 0)]["role"] == "user":
+            content = settings.prompt_template.replace("{prompt}", prompt[at]["content"])
+            prompt = with_turns(prompt, [*prompt[:at], {**prompt[at], "content": content}, *prompt[at + 1 :]])
+        if settings.system_prompt is not None and prompt[0]["role"] not in ("system", "developer"):
+            prompt = with_turns(prompt, [{"role": "system", "content": settings.system_prompt}, *prompt])
         return prompt
 
     def _prompt_ids(self, prompt: Prompt) -> list[int]:
         prompt = self._templated(prompt)
-        if self.tokenizer.chat_template and not isinstance(prompt, str):
-            return chat_ids(self.tokenizer, prompt, open_turn=True, limit=self.prompt_limit)
+        if self.template and not isinstance(prompt, str):
+            return self.template.ids(prompt, open_turn=True, limit=self.prompt_limit)
         return text_ids(self.tokenizer, transcript(prompt), limit=self.prompt_limit)
 
 

@@ -1,6 +1,6 @@
 """The actor for decoder-only language models."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,11 @@ from lit_rlhf.fast.packing import Packer, additive_mask, padded
 from lit_rlhf.fast.switch import fits, need, takes
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.actor import ActorSettings
+from lit_rlhf.models.balancing import BalancingLoss
 from lit_rlhf.models.decoding import Decoder, TokenActor, decoding_trial, run_last
+from lit_rlhf.models.targets import Target, Targets
 from lit_rlhf.models.text import context_length, text_ids
+from lit_rlhf.records import Prompt
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 # How much of the prompt a response is read behind, so that its first space survives (de)tokenising.
@@ -86,15 +89,54 @@ class PlainDecoder:
         return self.start()
 
 
+class RestartingDecoder:
+    """Fills the KV cache anew when a row passes `limit`, where a rotary scheme changes for all its positions."""
+
+    def __init__(
+        self, make: Callable[[list[tuple[int, ...]]], Decoder], prompts: list[tuple[int, ...]], limit: int
+    ) -> None:
+        self.make, self.rows, self.limit = make, prompts, limit
+
+    def start(self) -> ModelOutput:
+        self.inner = self.make(self.rows)
+        return self.inner.start()
+
+    def keep(self, rows: Tensor) -> None:
+        self.rows = [self.rows[row] for row in rows.tolist()]
+        self.inner.keep(rows)
+
+    def advance(self, tokens: Tensor) -> ModelOutput:
+        self.rows = [(*row, token) for row, token in zip(self.rows, tokens.tolist(), strict=True)]
+        return self.start() if self.limit + 1 in map(len, self.rows) else self.inner.advance(tokens)
+
+
+@torch.no_grad()
+def _require_rows_apart(model: Any) -> None:
+    short: tuple[int, ...] = (2, 3, 1)
+    together, alone = (PlainDecoder(model, rows).start().hidden[0] for rows in ([short, short * 3], [short]))
+    require(
+        not (together - alone).norm() > 2e-3 * alone.norm(),
+        f"{type(model).__name__} is not supported: what it gives for a row depends on the padding behind it.",
+    )
+
+
 class CausalActor(TokenActor):
     auto_class = AutoModelForCausalLM
+    balancing: BalancingLoss | None = None
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         self.packer = Packer(model)
+        if (
+            model.dtype == torch.float32 and model.device.type != "meta"
+        ):  # in 16 bits, rounding could look like it
+            _require_rows_apart(model)
         cached = partial(CachedDecoder, own_masks=self.packer.fits)
-        self.cached = fits(model, "a KV cache", lambda: decoding_trial(model, cached, PlainDecoder))
+        self.cached = model.device.type != "meta" and fits(
+            model, "a KV cache", lambda: decoding_trial(model, cached, PlainDecoder)
+        )
         self.static_steps: StaticSteps | None = None
         super().__init__(model, tokenizer, settings)
+        self.targets = Targets(self.template, self.ends)
         if (length := context_length(model.config, tokenizer)) is not None:
             room = length - settings.max_new_tokens
             require(
@@ -127,16 +169,39 @@ class CausalActor(TokenActor):
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
         if not self.cached:
             return PlainDecoder(self.model, prompts)
-        decoder = CachedDecoder(self.model, prompts, self.packer.fits)
+        make, limit = partial(CachedDecoder, self.model, own_masks=self.packer.fits), self.packer.rotary_limit
+        if limit and max(map(len, prompts)) + self.settings.max_new_tokens > limit:
+            return RestartingDecoder(make, prompts, limit)
+        decoder = make(prompts)
         if self.static_steps is None:
             return decoder
         return StaticDecoder(decoder, self.static_steps, self.settings.max_new_tokens)
 
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         # The prompt's last token predicts the first action, and the last action predicts nothing.
-        prompts = [prompt.ids for prompt in rollout.prompts]
-        inputs, positions = self.packer(self.model, prompts, [row[:-1] for row in rollout.action_lists()])
-        return {**inputs, "use_cache": False}, lambda hidden: hidden.flatten(0, 1).index_select(0, positions)
+        prompts, actions = [prompt.ids for prompt in rollout.prompts], rollout.action_lists()
+        balances = self.balancing is not None and self.balancing.is_recording
+        if balances or self.packer.depends_on_length(max(rollout.total_lengths())):
+            # Here the last action counts too, so each row is read whole and by itself.
+            inputs, positions = padded(prompts, actions, self.model.device, unscored=1)
+        else:
+            inputs, positions = self.packer(self.model, prompts, [row[:-1] for row in actions])
+        options = {"use_cache": False} | ({"output_router_logits": True} if balances else {})
+        return {**inputs, **options}, lambda hidden: hidden.flatten(0, 1).index_select(0, positions)
+
+    def _target(self, prompt: TokenizedPrompt, response: str) -> Target:
+        if prompt.messages is None:
+            return super()._target(prompt, response)
+        return self.targets.of(prompt.messages, response, len(prompt.ids) + self.settings.max_new_tokens)
+
+    def _check_responses(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> None:
+        rows = list(zip(prompts, responses, strict=True))
+        chats = [
+            (prompt, response) for prompt, response in rows if self.template and not isinstance(prompt, str)
+        ]
+        plain = [row for row in rows if not self.template or isinstance(row[0], str)]
+        self.targets.check([prompt for prompt, _ in chats], [response for _, response in chats])
+        super()._check_responses([prompt for prompt, _ in plain], [response for _, response in plain])
 
     def _response_text(self, prompt: TokenizedPrompt, actions: list[int]) -> str:
         lead = list(prompt.ids[-_LEAD_TOKENS:])

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -13,11 +14,12 @@ from lit_rlhf.fast.head import ModelOutput, has_linear_head, run_model, score_ac
 from lit_rlhf.fast.kernels import packed_weights
 from lit_rlhf.fast.shortcuts import sparse_tied_lookups
 from lit_rlhf.fast.switch import trial
-from lit_rlhf.functional.padding import upload
+from lit_rlhf.functional.padding import pad_right, upload
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
 from lit_rlhf.models.loading.adapting import adapter_of
-from lit_rlhf.models.stopping import completes_stop_string, end_tokens
+from lit_rlhf.models.stopping import TurnEnds, completes_stop_string
+from lit_rlhf.models.targets import Target
 from lit_rlhf.models.text import text_ids
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
@@ -57,7 +59,12 @@ def decoding_trial(model: Any, fast: Callable[..., Decoder], plain: Callable[...
 class TokenActor(Actor):
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         super().__init__(model, tokenizer, settings)
-        self.end_tokens = end_tokens(model, tokenizer)
+        self.ends = TurnEnds(model, self.template)
+        self.end_tokens, rows = self.ends.tokens, len(self.head.weight)
+        # An LM head is often padded with rows that no token has. They would decode to nothing, so they are never drawn.
+        self.writable = min(
+            rows, 1 + max(*tokenizer.get_vocab().values(), *(n for n in self.end_tokens if n < rows), 0)
+        )
         probe = Rollout.unscored([TokenizedPrompt((1, 2))], [""], [[1]], [True])
         self.fused_head = has_linear_head(model, self._inputs(probe)[0])
 
@@ -91,7 +98,8 @@ class TokenActor(Actor):
         if temperature is None:
             return output.hidden, None, None
         actions = upload(rollout.actions[rollout.attention_mask], output.hidden.device)
-        return output.hidden, *score_actions(self.model, output, actions, temperature)
+        size = None if rollout.sampled is None else self.writable
+        return output.hidden, *score_actions(self.model, output, actions, temperature, size)
 
     @torch.no_grad()
     def sample(
@@ -110,9 +118,8 @@ class TokenActor(Actor):
         rows = zip(prompts, actions.tolist(), lengths, strict=True)
         texts = [self._response_text(prompt, row[:length]) for prompt, row, length in rows]
         padded = [torch.where(mask, each, 0)[:, : max(lengths)] for each in (actions, logprobs, values)]
-        return Rollout(
-            list(prompts), texts, padded[0], mask[:, : max(lengths)], padded[1], padded[2], stopped
-        )
+        fields = (padded[0], mask[:, : max(lengths)], padded[1], padded[2], stopped)
+        return Rollout(list(prompts), texts, *fields, sampled=torch.ones_like(stopped))
 
     def _decode(
         self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
@@ -142,7 +149,7 @@ class TokenActor(Actor):
         for position in range(limit):
             assert logits is not None
             tokens, logprobs[live, position] = choose(
-                logits,
+                logits[:, : self.writable],
                 uniforms[live, position],
                 sampling.temperature,
                 any_greedy=None in seeds,
@@ -193,13 +200,25 @@ class TokenActor(Actor):
 
     @formerly("replay")
     def teacher_force(self, prompts: Sequence[TokenizedPrompt], responses: Sequence[str]) -> Rollout:
-        """A response ends with the end-of-sequence token, unless `max_new_tokens` cuts it off first."""
-        limit = self.settings.max_new_tokens
-        rows = zip(prompts, responses, strict=True)
-        actions = [self._response_ids(prompt, response) + self.end_tokens[:1] for prompt, response in rows]
-        require(all(actions), "A response is empty, and the model has no end-of-sequence token to learn.")
-        stopped = [len(row) <= limit for row in actions]
-        return Rollout.unscored(prompts, responses, [row[:limit] for row in actions], stopped)
+        """A response ends with the end-of-turn token, unless `max_new_tokens` cuts it off first."""
+        read, actions, masks, stopped = [], [], [], []
+        for prompt, response in zip(prompts, responses, strict=True):
+            ids, trained, start = self._target(prompt, response)
+            self.embeddable.require(ids)
+            first, end = min(trained.index(True), start), start + self.settings.max_new_tokens
+            read.append(prompt._replace(ids=tuple(ids[:first])))
+            actions.append(ids[first:end])
+            masks.append(trained[first:end])
+            stopped.append(len(ids) <= end)
+        rollout = Rollout.unscored(read, list(map(str, responses)), actions, stopped)
+        return replace(rollout, loss_mask=pad_right(masks).bool())
+
+    def _target(self, prompt: TokenizedPrompt, response: str) -> Target:
+        actions = self._response_ids(prompt, response) + self.end_tokens[:1]
+        require(actions, "A response is empty, and the model has no end-of-sequence token to learn.")
+        return Target(
+            [*prompt.ids, *actions], [False] * len(prompt.ids) + [True] * len(actions), len(prompt.ids)
+        )
 
     def _response_ids(self, prompt: TokenizedPrompt, response: str) -> list[int]:
         return text_ids(self.tokenizer, response, special=False)
@@ -208,4 +227,5 @@ class TokenActor(Actor):
         return self._text(actions[:-1] if actions[-1] in self.end_tokens else actions)
 
     def _text(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode(list(ids), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        skips = not self.settings.keep_special_tokens
+        return self.tokenizer.decode(list(ids), skip_special_tokens=skips, clean_up_tokenization_spaces=False)

@@ -14,13 +14,16 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification, GenerationConfig
 
-from lit_rlhf.common import explaining_failure, replacing_folder, require
+from lit_rlhf.common import as_list, explaining_failure, replacing_folder, require
+from lit_rlhf.models.chat import ChatTemplate
 from lit_rlhf.models.families import actor_class
+from lit_rlhf.models.loading.classes import class_for, has_own_head
 from lit_rlhf.models.loading.lora import NOTES, write_adapter
 from lit_rlhf.models.loading.pretrained import SETTINGS_VERSION, Pretrained, open_pretrained, open_stored
 from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.loading.sources import Source
 from lit_rlhf.models.scorer import ScorerSettings, load_scorer
+from lit_rlhf.models.stopping import TurnEnds
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 from lit_rlhf.run.shards import StoredTensor
 
@@ -57,8 +60,9 @@ def export_into(pretrained: Pretrained, folder: Path, *, merge: bool = False) ->
         with TemporaryDirectory(prefix=".partial", dir=folder) as partial:
             with _writing(Path(partial)):
                 _write_model(pretrained, Path(partial), merge)
-            for file in Path(partial).iterdir():
-                target = folder / file.name
+            for file in [each for each in Path(partial).rglob("*") if each.is_file()]:
+                target = folder / file.relative_to(partial)
+                target.parent.mkdir(exist_ok=True)
                 if (
                     file.name != "README.md"
                     or not target.exists()
@@ -108,7 +112,13 @@ def _write(model: Any, pretrained: Pretrained, folder: Path, loader: Any, summar
     if generation_config is not None:
         generation_config.to_json_file(folder / "generation_config.json")
     pretrained.tokenizer.save_pretrained(folder)
-    call = f"{loader.__name__}.from_pretrained(folder)"
+    call = f"{class_for(loader, model.config).__name__}.from_pretrained(folder)"
+    if has_own_head(model):
+        call = "lit_rlhf.rewards.LearnedReward(folder)"
+        notes += (
+            " transformers has no classifier for this architecture. Without lit-rlhf, multiply the last token's hidden "
+            "state from `AutoModel` by `score.weight` in the safetensors file."
+        )
     (folder / "README.md").write_text(
         _CARD.format(library="transformers", summary=summary, call=call, notes=notes)
     )
@@ -129,7 +139,14 @@ def _described(pretrained: Pretrained, file: str) -> tuple[Any, str, str]:
 
 def _write_actor(pretrained: Pretrained, folder: Path) -> None:
     loader, summary, notes = _described(pretrained, "config.json")
-    _write(pretrained.load(loader, _dtype(pretrained)), pretrained, folder, loader, summary, notes)
+    model = pretrained.load(loader, _dtype(pretrained))
+    if (
+        pretrained.tokenizer.chat_template and model.can_generate()
+    ):  # so that `generate` stops where training did
+        ends = TurnEnds(model, ChatTemplate(pretrained.tokenizer))
+        if not set(ends.tokens) <= set(listed := as_list(model.generation_config.eos_token_id)):
+            model.generation_config.eos_token_id = list(dict.fromkeys(listed + ends.tokens))
+    _write(model, pretrained, folder, loader, summary, notes)
 
 
 @torch.no_grad()
@@ -167,7 +184,10 @@ def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
     settings = {"format_version": SETTINGS_VERSION, **pretrained.settings}
     if "scorer" in settings:
         (head,) = (key for key in weights if "lora_" not in key and weights[key].shape[:-1] == (1,))
-        bias, scale = weights.get(head.removesuffix("weight") + "bias"), ScorerSettings(**settings["scorer"])
+        bias, scale = (
+            weights.get(head.removesuffix("weight") + "bias"),
+            ScorerSettings(**pretrained.recorded("scorer")),
+        )
         summary, (settings, notes) = _REWARD_MODEL, _fold_scale(scale, weights[head], bias, NOTES)
     write_adapter(adapter, {KEY: settings, "id2label": labels}, folder)
     pretrained.tokenizer.save_pretrained(folder)
@@ -183,6 +203,9 @@ def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
             " peft cannot read a checkpoint: export it, and pass that model to `PeftModel.from_pretrained`."
         )
     call = f"peft.{loader.__name__.replace('Auto', 'AutoPeft')}.from_pretrained(folder{arguments})"
+    if (own := class_for(loader, pretrained.config)) is not loader:
+        call = f"peft.PeftModel.from_pretrained({own.__name__}.from_pretrained(base), folder)"
+        call = "lit_rlhf.rewards.LearnedReward(folder)" if adapter.classifies else call
     (folder / "README.md").write_text(_CARD.format(library="peft", summary=summary, call=call, notes=notes))
 
 

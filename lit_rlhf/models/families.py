@@ -9,6 +9,7 @@ from transformers.models.auto import modeling_auto
 from lit_rlhf.common import UserError, require
 from lit_rlhf.models.actor import Actor, ActorSettings
 from lit_rlhf.models.causal import CausalActor
+from lit_rlhf.models.loading.classes import is_multimodal
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.selector import LABELS, SelectorActor
@@ -21,7 +22,8 @@ def actor_class(pretrained: Pretrained) -> type[Actor]:
         return Seq2SeqActor
     if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return CausalActor if getattr(config, "is_decoder", False) else SelectorActor
-    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or hasattr(config, "auto_map"):
+    writes = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_multimodal(config)
+    if writes or hasattr(config, "auto_map"):
         return CausalActor
     raise UserError(
         f"{pretrained.name} is a {config.model_type} model. A policy must be a causal language model, "
@@ -35,7 +37,7 @@ def load_actor(pretrained: Pretrained, dtype: torch.dtype = torch.float32, **set
         "scorer" not in pretrained.settings,
         f"{pretrained.name} is a reward model, which scores text and cannot write it. Name a language model.",
     )
-    recorded = ActorSettings(**pretrained.settings.get("actor", {}))
+    recorded = ActorSettings(**pretrained.recorded("actor"))
     given = {name: value for name, value in settings.items() if value is not None}
     return build_actor(pretrained, dtype, replace(recorded, **given))
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import nullcontext
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby, takewhile
 from typing import Any, Literal, NamedTuple
 
@@ -11,18 +11,21 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from lit_rlhf.common import Count, UserError, check_options
+from lit_rlhf.common import Count, UserError, check_options, require
+from lit_rlhf.fast.head import trunk_of
 from lit_rlhf.fast.packing import Packer
 from lit_rlhf.fast.passes import in_passes
 from lit_rlhf.fast.shortcuts import last_mlp_only_at
 from lit_rlhf.fast.switch import takes, trial
 from lit_rlhf.functional.padding import pad_right, padded_inputs
-from lit_rlhf.models.layers import blocks
+from lit_rlhf.models.chat import ChatTemplate
+from lit_rlhf.models.layers import blocks, text_model
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.sharding import is_sharded
-from lit_rlhf.models.text import chat_ids, cut_text, reading_limit, rendered, shortened, text_ids, window
-from lit_rlhf.records import Message, Prompt, join, transcript
+from lit_rlhf.models.text import Embeddable, cut_text, reading_limit, shortened, text_ids, window
+from lit_rlhf.records import Message, Prompt, Reply, join, transcript
+from lit_rlhf.records.conversations import answered, as_turns, messages_of
 
 Reads = Literal["response", "joined", "pair", "chat"]
 
@@ -35,6 +38,8 @@ class ScorerSettings:
     max_length: Count | None = None
     gain: float = 1.0
     bias: float = 0.0
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    tokenizer_bos: bool = False  # no option: see `ChatTemplate`
 
     def __post_init__(self) -> None:
         check_options(ScorerSettings, vars(self))
@@ -53,6 +58,8 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self.tokenizer = tokenizer
+        self.template = ChatTemplate(tokenizer, settings.chat_template_kwargs, settings.tokenizer_bos)
+        self.embeddable = Embeddable(model, tokenizer)
         # transformers gives decoders, and only them, a per-token head named `score`.
         self.packer = Packer(model) if isinstance(getattr(model, "score", None), nn.Module) else None
         self.settings = replace(settings, reads=settings.reads or ("joined" if self.packer else "pair"))
@@ -77,21 +84,40 @@ class Scorer(nn.Module):
         if (
             reads == "response"
             or not self.tokenizer.chat_template
-            or (reads != "chat" and isinstance(prompt, str))
+            or (reads != "chat" and isinstance(prompt, str) and not isinstance(response, Reply))
         ):
             return None
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        return [*turns, {"role": "assistant", "content": response}]
+        return answered(as_turns(prompt), response)
 
-    def check(self, prompts: Sequence[Prompt]) -> None:
-        """Raise if the chat template refuses one of these."""
-        if conversations := [each for prompt in prompts if (each := self._conversation(prompt, "Yes."))]:
-            rendered(self.tokenizer, conversations, open_turn=False)
+    def check(self, prompts: Sequence[Prompt], responses: Sequence[Sequence[str]] | None = None) -> None:
+        """Raise if the model cannot read one of these prompts, or cannot tell a prompt's responses apart."""
+        if responses is None:
+            self.embeddable.check(prompts)
+            wholes = [turns for prompt in prompts if (turns := self._conversation(prompt, "Yes."))]
+            self.template.render_all(wholes, open_turn=False)
+            return
+        self.embeddable.check([*prompts, *responses])
+        for prompt, own in zip(prompts, responses, strict=True):
+            wholes = [turns for response in own if (turns := self._conversation(prompt, response))]
+            texts = self.template.render_all(wholes, open_turn=False) if wholes else own
+            require(
+                len(set(texts)) > 1 or len({repr(_stripped(each)) for each in own}) == 1,
+                "The responses differ only in reasoning or tool calls, which "
+                + ("the chat template strips" if wholes else "are not read without a chat template")
+                + ", so the model would see the same text twice. Give model.chat_template one that keeps them",
+            )
+            for turns in wholes:
+                self.template.note_losses(turns, open_turn=False)
+            if not wholes and not self.template:
+                for response in (
+                    each for each in own if isinstance(each, Reply) or not isinstance(prompt, str)
+                ):
+                    self.template.note_losses(answered(as_turns(prompt), response), open_turn=False)
 
     def _tokenize(self, prompt: Prompt, response: str) -> Encoded:
         tokenizer, reads, limit = self.tokenizer, self.settings.reads, self.max_length
         if conversation := self._conversation(prompt, response):
-            return Encoded(tuple(chat_ids(tokenizer, conversation, open_turn=False, limit=limit)))
+            return Encoded(tuple(self.template.ids(conversation, open_turn=False, limit=limit)))
         if reads == "pair":
             texts = ([window(tokenizer, text, limit)] for text in (transcript(prompt), response))
             pair = tokenizer(*texts, verbose=False)
@@ -116,11 +142,15 @@ class Scorer(nn.Module):
         for row, response in zip(rows, responses, strict=True):
             text = response
             while (excess := len(row.ids) - self.max_length) > 0:
+                if isinstance(text, Reply):  # its text is not all that takes room
+                    row, text = Encoded(row.ids[: self.max_length]), str(text)
+                    break
                 if not text:
                     raise UserError(f"max_length {self.max_length} leaves no room beside the special tokens.")
                 text = cut_text(self.tokenizer, text, excess, "end", self.max_length)
                 row = self._tokenize(kept, text)
             ids = row.ids or (self.tokenizer.eos_token_id or 0,)
+            self.embeddable.require(ids)
             fitted.append(Encoded(ids, row.segments, group, kept != prompt, text is not response))
         return fitted
 
@@ -150,8 +180,8 @@ class Scorer(nn.Module):
         return self.model.score(self._hidden_at(inputs, last, self.skips_mlp)).float()
 
     def _hidden_at(self, inputs: dict[str, Tensor], positions: Tensor, skip: bool) -> Tensor:
-        with last_mlp_only_at(blocks(self.model)[-1], positions) if skip else nullcontext():
-            hidden = self.model.base_model(**inputs, use_cache=False)[0]
+        with last_mlp_only_at(blocks(text_model(self.model))[-1], positions) if skip else nullcontext():
+            hidden = trunk_of(self.model)(**inputs, use_cache=False)[0]
         return hidden.flatten(0, 1).index_select(0, positions)
 
     def _try_skipping(self) -> None:
@@ -170,15 +200,21 @@ class Scorer(nn.Module):
         return self(rows, held_whole=True).cpu() * self.settings.gain + self.settings.bias
 
 
+def _stripped(response: str) -> Any:
+    return [turn | {"content": turn["content"].strip()} for turn in messages_of(response)]
+
+
 def load_scorer(
-    pretrained: Pretrained, dtype: torch.dtype = torch.float32, *, new_head: bool = False
+    pretrained: Pretrained, dtype: torch.dtype = torch.float32, *, new_head: bool = False, **settings: Any
 ) -> Scorer:
-    """With `new_head`, the model gets one output, and any backbone will do."""
+    """With `new_head`, the model gets one output, and any backbone will do. `settings` replace the recorded ones."""
     config = pretrained.config
     if new_head and config.num_labels != 1:
         config.num_labels = 1
         config.problem_type = None
     model = pretrained.load(AutoModelForSequenceClassification, dtype, new_head=new_head)
     with quiet_transformers():
-        scorer = Scorer(model, pretrained.tokenizer, ScorerSettings(**pretrained.settings.get("scorer", {})))
+        scorer = Scorer(
+            model, pretrained.tokenizer, ScorerSettings(**pretrained.recorded("scorer") | settings)
+        )
         return pretrained.set_attention(scorer).eval()

@@ -1,13 +1,13 @@
-"""From prompts and conversations to token ids: templates, one BOS, and cutting content to fit."""
+"""From text to token ids: one BOS, and cutting content to fit."""
 
+import sys
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
-from jinja2 import TemplateError
-
-from lit_rlhf.common import UserError, one_line
-from lit_rlhf.records import Message, Prompt
+from lit_rlhf.common import UserError
+from lit_rlhf.records import Prompt
+from lit_rlhf.records.conversations import with_turns
 
 Side = Literal["start", "end"]
 
@@ -37,27 +37,38 @@ def text_ids(tokenizer: Any, text: str, *, special: bool = True, limit: int | No
     return ids[1:] if doubled else ids
 
 
-def rendered(tokenizer: Any, conversations: list[list[Message]], *, open_turn: bool) -> list[str]:
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Of the start that two texts or lists of ids have in common."""
+    most = min(len(first), len(second))
+    return bisect_left(range(1, most + 1), True, key=lambda size: first[:size] != second[:size])
+
+
+class Embeddable:
+    """Refuses the tokens that a tokenizer has and its model lacks."""
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.size = embedding_rows(model)
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self.beyond = {number: str(token) for number, token in added.items() if number >= self.size}
+
+    def require(self, ids: Sequence[int]) -> None:
+        if (largest := max(ids, default=0)) >= self.size:
+            raise UserError(
+                f"The token {self.beyond.get(largest, '')} has id {largest:,}, and the model embeds only "
+                f"{self.size:,} tokens. Give that tokenizer as model.tokenizer, which adds rows for its added tokens."
+            )
+
+    def check(self, rows: Iterable[Any]) -> None:
+        """Without tokenising."""
+        for text in map(repr, rows) if self.beyond else ():
+            self.require([number for number, token in self.beyond.items() if token in text])
+
+
+def embedding_rows(model: Any) -> int:
     try:
-        return tokenizer.apply_chat_template(conversations, tokenize=False, add_generation_prompt=open_turn)
-    except (TemplateError, TypeError, LookupError) as error:
-        roles = one_line(", ".join(message["role"] for message in conversations[0]), 120)
-        raise UserError(f"The model's chat template refuses a conversation of {roles}: {error}") from error
-
-
-def chat_ids(
-    tokenizer: Any, messages: list[Message], *, open_turn: bool, limit: int | None = None
-) -> list[int]:
-    """The ids of a conversation in the model's own template, with the BOS that either of them asks for."""
-    return with_bos(
-        tokenizer, window(tokenizer, rendered(tokenizer, [messages], open_turn=open_turn)[0], limit)
-    )
-
-
-def with_bos(tokenizer: Any, text: str) -> list[int]:
-    ids = text_ids(tokenizer, text, special=False)
-    bos = [tokenizer.bos_token_id]
-    return bos + ids if ids[:1] != bos and text_ids(tokenizer, "")[:1] == bos else ids
+        return len(model.get_input_embeddings().weight)
+    except (NotImplementedError, AttributeError):  # it has no single table
+        return sys.maxsize
 
 
 def cut_text(tokenizer: Any, text: str, tokens: int, side: Side, limit: int | None = None) -> str:
@@ -95,10 +106,12 @@ def shortened(
             prompt = cut_text(tokenizer, prompt, excess, side, limit)
         return prompt
     system = prompt[:1] if prompt[0]["role"] == "system" else []
-    turns = list(prompt)
+    turns = with_turns(prompt, prompt)
     if starts := [index for index in range(len(system) + 1, len(turns)) if turns[index]["role"] == "user"]:
-        fitting = bisect_left(starts, True, key=lambda start: length(system + turns[start:]) <= limit)
-        turns = system + turns[starts[min(fitting, len(starts) - 1)] :]
+        fitting = bisect_left(
+            starts, True, key=lambda start: length(with_turns(prompt, system + turns[start:])) <= limit
+        )
+        turns = with_turns(prompt, system + turns[starts[min(fitting, len(starts) - 1)] :])
     for index in reversed(range(len(turns))):
         while content := turns[index]["content"]:
             if (excess := length(turns) - limit) <= 0:

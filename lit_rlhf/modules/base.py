@@ -1,11 +1,13 @@
 """The base of every method: its options, its parts, and the Lightning hooks that join them."""
 
 import heapq
+import logging
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, fields
+from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,6 +33,9 @@ from lit_rlhf.fast.attention import avoid_cudnn_attention
 from lit_rlhf.fast.recomputing import checkpoint_blocks
 from lit_rlhf.fast.switch import FastPaths
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling
+from lit_rlhf.models.balancing import BalancingLoss
+from lit_rlhf.models.causal import CausalActor
+from lit_rlhf.models.chat import clock
 from lit_rlhf.models.export import export_into
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.generation import respond
@@ -47,7 +52,7 @@ from lit_rlhf.records import Batch, Evaluation, Prompt, Report
 from lit_rlhf.rewards.reward import comparable
 from lit_rlhf.rollouts.collector import Collector
 from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
-from lit_rlhf.run.checkpoint import is_checkpoint, read_checkpoint
+from lit_rlhf.run.checkpoint import KEY, is_checkpoint, read_checkpoint
 from lit_rlhf.training import loop, preflight
 from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.checkpointing import (
@@ -58,16 +63,19 @@ from lit_rlhf.training.checkpointing import (
 )
 from lit_rlhf.training.learner import Learner, LossTerms
 from lit_rlhf.training.memory import Workload, explaining_memory, plan_memory
+from lit_rlhf.training.notices import notices_of, retokenized
 from lit_rlhf.training.optimizers import Schedule
 from lit_rlhf.training.plugins import FSDP2Strategy, install_plugins
 from lit_rlhf.training.precision import Dtypes, warn_of_precision
 from lit_rlhf.training.progress import Progress
 from lit_rlhf.training.ranks import Ranks, ranks_of
 
+log = logging.getLogger("lit_rlhf")
+
 Opener = Callable[[str], Pretrained]
 """Gives a part of the module, `model` or `critic`, from its source or from a checkpoint."""
 
-ACTOR_SETTINGS = tuple(field.name for field in fields(ActorSettings))
+ACTOR_SETTINGS = tuple(field.name for field in fields(ActorSettings) if field.name != "tokenizer_bos")
 _SCORING_OPTIONS = (
     "rewards",
     "mix",
@@ -77,6 +85,7 @@ _SCORING_OPTIONS = (
     "no_stop_score",
     "reads",
     "max_length",
+    "chat_template",
 )
 # These may hold models, clients or closures. And trust is given by whoever opens a checkpoint, not by the checkpoint.
 _NEVER_STORED_AS_GIVEN = (
@@ -97,7 +106,7 @@ class TuningModule(LightningModule, ABC):
     actor: Actor
     data_module = "PromptDataModule"
     fit_loop = loop.IterationLoop
-    needs_responses = False
+    needs_responses = has_rewards = False
     without_options: ClassVar[tuple[str, ...]] = ()  # those below that do not apply to a subclass
 
     report: Report = delegated("progress.report")
@@ -134,6 +143,9 @@ class TuningModule(LightningModule, ABC):
         prompt_template: str | None = None,
         system_prompt: str | None = None,
         chat: bool | None = None,
+        chat_template: str | Path | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        keep_special_tokens: bool | None = None,
         max_prompt_tokens: int | None = None,
         truncate: Side | None = None,
         max_new_tokens: int | None = None,
@@ -143,6 +155,7 @@ class TuningModule(LightningModule, ABC):
         rollout_batch_tokens: Count | None = None,
         sharded_generation: bool = False,
         compile_decoding: bool = False,
+        router_aux_loss_coef: NonNegative | None = None,
     ) -> None:
         """Options of every module. One for prompts or responses, left unset, keeps what the model was tuned with.
 
@@ -150,8 +163,8 @@ class TuningModule(LightningModule, ABC):
             pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             tokenizer: A name or, in Python, a loaded tokenizer. Default: the starting model's own.
             revision: The branch, tag or commit of a starting model on the hub.
-            lora: Train LoRA adapters and freeze the rest: true, or any of r, alpha, target_modules and use_rslora.
-                In Python, also a peft LoraConfig.
+            lora: Train LoRA adapters and freeze the rest: true, or the options of peft's LoraConfig, such as r,
+                alpha and target_modules. In Python, also a LoraConfig.
             quantize: Hold the frozen weights under LoRA in 8bit or 4bit. Default: as a starting adapter had them.
             lr: The learning rate.
             optimizer: adamw, adam, sgd, adafactor, or an optimizer's import path.
@@ -172,6 +185,10 @@ class TuningModule(LightningModule, ABC):
                 as {prompt}.
             system_prompt: Opens each conversation that has none. It makes plain prompts conversations.
             chat: Put plain prompts in the model's chat template. Conversations always are.
+            chat_template: Gives or replaces the chat template: Jinja text, a file, or a model that has one.
+            chat_template_kwargs: Further arguments of the template, such as enable_thinking or tools. A row's own
+                column of this name wins.
+            keep_special_tokens: Leave special tokens, such as tags, in the text that rewards see.
             max_prompt_tokens: A longer prompt loses content, never its template. Default: 512, or what fits.
             truncate: The side of a long prompt that is cut. Default: end.
             max_new_tokens: The longest response. Default: 32.
@@ -182,6 +199,8 @@ class TuningModule(LightningModule, ABC):
                 accelerator, what fits.
             sharded_generation: Under FSDP, generate without ever holding the whole model. It is slower.
             compile_decoding: Compile a causal model's decoding step, which on a GPU makes it a CUDA graph.
+            router_aux_loss_coef: The weight of a mixture of experts' balancing loss. Default: its config's, if that
+                sets output_router_logits.
         """
         super().__init__()
         check_options(TuningModule, given := locals() | {"stop": None if stop is None else as_list(stop)})
@@ -193,6 +212,7 @@ class TuningModule(LightningModule, ABC):
         sources = Sources(trust_remote_code, fast_paths=FastPaths(fast_paths))
         self.loader = Loader(sources, pretrained, tokenizer, revision, lora, quantize)
         self.loader.held["attn_implementation"] = attn_implementation
+        self.loader.chat_template = None if chat_template is None else str(chat_template)
         self.batcher = MicroBatcher(micro_batch_size, micro_batch_tokens)
         self.progress = Progress()
         self.collector = Collector(self.batcher, self.progress, rollout_batch_size, rollout_batch_tokens)
@@ -204,6 +224,10 @@ class TuningModule(LightningModule, ABC):
         self.automatic_optimization = False
         self.val_every, self.gradient_checkpointing = val_every, gradient_checkpointing
         self.sharded_generation, self.compile_decoding = sharded_generation, compile_decoding
+        self.router_aux_loss_coef = router_aux_loss_coef
+        self.resumed: dict[str, Any] | None = (
+            None  # our entries of the checkpoint that the Trainer is about to load
+        )
         self.seed, self.sharded, self._built, self._answered = 0, False, False, 0
         self.evaluation: Evaluation | None = None  # the latest
         self.expected_memory: dict[str, float] = {}  # bytes on a device, by phase
@@ -224,6 +248,8 @@ class TuningModule(LightningModule, ABC):
         count over all `rows`. So the gradient is the same however ranks and micro-batches split the rows.
         `lengths[row]` is a row's tokens. Returns the terms' totals and the gradient norms.
         """
+        if balancing := getattr(self.collector.actor, "balancing", None):
+            terms_of = balancing.added_to(terms_of, self.batcher.split(rows, lengths), self.ranks.sum)
         return Learner.step(self.learner, rows, terms_of, lengths)
 
     def record(self, metrics: Mapping[str, Any]) -> None:
@@ -253,6 +279,10 @@ class TuningModule(LightningModule, ABC):
     def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
         """Make the networks that train, as attributes."""
         self.actor = load_actor(open_part("model"), dtype, **self._actor_settings)
+        if isinstance(self.actor, CausalActor):
+            self.actor.balancing = BalancingLoss.of(self.actor.model, self.router_aux_loss_coef)
+        else:
+            require(not self.router_aux_loss_coef, "router_aux_loss_coef serves causal models only.")
 
     def _source_of(self, part: str) -> str:
         return self.pretrained
@@ -267,7 +297,8 @@ class TuningModule(LightningModule, ABC):
 
     def _check_rows(self, records: Sequence[Any]) -> None:
         """Raise now, as a `UserError`, what a step would raise on meeting one of these rows."""
-        self.actor.check([record.prompt for record in records])
+        responses = [record.response for record in records] if self.needs_responses else None
+        self.actor.check([record.prompt for record in records], responses)
 
     def _workload(self) -> Workload:
         """For the estimate of memory. The prompts with the most characters stand for the longest."""
@@ -295,7 +326,7 @@ class TuningModule(LightningModule, ABC):
 
     def _state(self) -> dict[str, Any]:
         """State beyond the weights and the optimizer."""
-        return self.learner.state_dict() | self.progress.state_dict()
+        return self.learner.state_dict() | self.progress.state_dict() | {"began": clock.now.isoformat()}
 
     def _load_state(self, state: dict[str, Any], changed: set[str]) -> None:
         """`changed` names the options that differ from the checkpoint's, and so win over it."""
@@ -401,6 +432,14 @@ class TuningModule(LightningModule, ABC):
             loop.install_loop(trainer)
         self._trainer = trainer
 
+    def expect(self, checkpoint: dict[str, Any] | None) -> None:
+        """The checkpoint that the Trainer will load, before any data is read or any model is built for it."""
+        self.resumed = checkpoint and checkpoint[KEY]
+        began = self.resumed and self.resumed["state"].get("began")
+        clock.now = datetime.fromisoformat(began) if began else datetime.now()
+        if checkpoint is not None:
+            self.loader.inherit(checkpoint)
+
     def prepare_data(self) -> None:
         """The ranks have been launched by now, and no logger has started."""
         scrub_command_line()
@@ -431,6 +470,7 @@ class TuningModule(LightningModule, ABC):
             preflight.check_fit(trainer, self.validates, self.learner.schedule, progress.total_steps)
             self._move_to(self.global_step)
         if self.ranks.size > 1:
+            clock.now = self.ranks.on_first(lambda: clock.now)
             # A local model is known by a digest of all its weights, which a node reads once.
             self.sources.resolved |= self.ranks.on_node(
                 lambda: {name: self.sources.resolve(name) for name in self.sources.named}
@@ -441,6 +481,12 @@ class TuningModule(LightningModule, ABC):
             self._move_to(self.global_step)
         if self.ranks.size > 1:
             require_same_on_all_ranks(self.ranks.gather(self._identity))
+        if stage == "fit":
+            found = self.ranks.gather(lambda: notices_of(self))
+            for notice in (
+                dict.fromkeys(line for lines in found for line in lines) if self.ranks.rank == 0 else ()
+            ):
+                log.warning(notice)
 
     def _move_to(self, step: int) -> None:
         loop.set_position(self.trainer, step, self.steps_per_epoch)
@@ -540,7 +586,11 @@ class TuningModule(LightningModule, ABC):
         state = super().state_dict(*args, **kwargs)
         if self.lora is not None:
             prefix = kwargs.get("prefix", "")
-            kept = {prefix + name for name, weight in self.named_parameters() if weight.requires_grad}
+            kept = {
+                prefix + name
+                for name, weight in self.named_parameters(remove_duplicate=False)
+                if weight.requires_grad
+            }
             for name in [name for name in state if name.startswith(prefix) and name not in kept]:
                 del state[name]
         return state
@@ -602,4 +652,6 @@ class TuningModule(LightningModule, ABC):
             for each in (checkpoint["hyper_parameters"], self.hparams)
         )
         changed = {name for name, value in now.items() if before.get(name, value) != value}
-        self._load_state(ours["state"], changed | ({"data"} if resumes and data_changed else set()))
+        if resumes and (data_changed or retokenized(self) or "chat_template" in changed):
+            changed.add("data")
+        self._load_state(ours["state"], changed)

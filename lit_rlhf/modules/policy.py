@@ -30,6 +30,7 @@ def Scored(rollout: Rollout, scores: Scores, rewards: Tensor, reference_logprobs
 
 
 class Policy(TuningModule):
+    has_rewards = True
     controls: Controls = delegated("collector.controls")
     kl_coef: float = delegated("kl_controller.coef")
     reference: Actor | SharedReference | None = delegated("collector.reference")
@@ -199,9 +200,11 @@ class Policy(TuningModule):
         sampler, recompute = self.collector.sampler, self.recompute_logprobs
         is_the_policy = type(sampler) is LocalSampler and sampler.actor is self.actor
         # In 16 bits, decoding over a KV cache and a full pass round differently enough to move the first ratio.
-        self.collector.recomputes = not is_the_policy or (
-            self.trainer.precision != "32-true" if recompute is None else recompute
+        # Under LongRoPE, a response that passes the original context changes how its first tokens are read.
+        differs = self.trainer.precision != "32-true" or getattr(
+            getattr(self.actor, "packer", None), "rotary_limit", 0
         )
+        self.collector.recomputes = not is_the_policy or bool(differs if recompute is None else recompute)
 
     # State
 

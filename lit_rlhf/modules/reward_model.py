@@ -36,7 +36,8 @@ class RewardModel(TuningModule):
     scorer: Scorer
     data_module = "LabelDataModule"
     without_options = (
-        *ACTOR_SETTINGS,
+        *(name for name in ACTOR_SETTINGS if name != "chat_template_kwargs"),
+        "router_aux_loss_coef",
         "rollout_batch_size",
         "rollout_batch_tokens",
         "sharded_generation",
@@ -139,7 +140,7 @@ class RewardModel(TuningModule):
         return [[next(scores) for _ in responses] for _, responses in rows]
 
     def _check_rows(self, records: Sequence[Label]) -> None:
-        self.scorer.check([record.prompt for record in records])
+        self.scorer.check([record.prompt for record in records], [record.responses for record in records])
 
     def _encode(self, labels: Sequence[Label]) -> tuple[list[EncodedLabel], dict[str, float]]:
         """The labels that still tell their responses apart once cut to length, and what the cutting cost."""
@@ -230,7 +231,7 @@ class RewardModel(TuningModule):
         return Workload(-(-self.data.batch_size // self.ranks.size), tokens, samples=False)
 
     def _build(self, open_part: Opener, dtype: torch.dtype) -> None:
-        self.scorer = load_scorer(open_part("model"), dtype, new_head=True).reading(
+        self.scorer = load_scorer(open_part("model"), dtype, new_head=True, **self._actor_settings).reading(
             self.reads, self.max_length
         )
         self.gain, self.bias = self.scorer.settings.gain, self.scorer.settings.bias

@@ -9,6 +9,7 @@ from torch import Tensor
 from lit_rlhf.common import require
 from lit_rlhf.functional.masked import masked_sum
 from lit_rlhf.functional.padding import upload
+from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.loading.loaded import Model
 from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.records import Batch, Evaluation, Example, Sample
@@ -21,14 +22,18 @@ _SHOWN_RESPONSES = 8
 class SupervisedPolicy(TuningModule):
     needs_responses = True
 
-    def __init__(self, pretrained: Model, *, lr: float = 5e-5, **kwargs: Any) -> None:
+    def __init__(
+        self, pretrained: Model, *, lr: float = 5e-5, all_turns: bool = False, **kwargs: Any
+    ) -> None:
         """Train a policy to write the data's responses. A word selector learns to keep the words that they keep.
 
         Args:
             pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             lr: The learning rate.
+            all_turns: Train on every turn of the assistant in a conversation, not only the last.
         """
         super().__init__(pretrained, lr=lr, **kwargs)
+        self.all_turns = all_turns
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         rollout = self.collector.teacher_force(batch.records)
@@ -43,20 +48,31 @@ class SupervisedPolicy(TuningModule):
         return {"loss": -masked_sum(logprobs, upload(part.loss_mask, logprobs.device)) / tokens}
 
     def _prepare(self) -> None:
-        unwanted = sum(example.columns.get("label") is False for example in self.data.splits["train"])
+        rows = (example.columns for example in self.data.splits["train"])
+        unwanted = sum(
+            any(str(row.get(name)).lower() == "false" for name in ("label", "kto_tag")) for row in rows
+        )
         require(
             not unwanted,
             f"{unwanted:,} training rows have `label: false`, and SFT would imitate their responses too. "
             "Drop those rows, or the column if it means something else, in the file or with --data.convert.",
         )
         super()._prepare()
+        if self.all_turns:
+            require(
+                isinstance(self.actor, CausalActor) and self.actor.template,
+                "all_turns needs a causal model with a chat template. Give it one with chat_template.",
+            )
+            self.actor.targets.all_turns = True  # type: ignore[union-attr]
 
     def _evaluate(self, records: Sequence[Example], split: str) -> Evaluation:
         """A sample's reward is the mean log-probability of the row's own response. A test answers every row."""
         rollout = self.collector.compute_logprobs(self.actor, self.collector.teacher_force(records), 1.0)
         logprobs, tokens = (rollout.old_logprobs * rollout.loss_mask).sum(1), rollout.loss_mask.sum(1)
         loss, likelihoods = -logprobs.sum() / tokens.sum(), (logprobs / tokens).tolist()
-        answered = rollout.prompts if split == "test" else rollout.prompts[:_SHOWN_RESPONSES]
+        answered = [
+            self.actor.encode(row.prompt) for row in records[: None if split == "test" else _SHOWN_RESPONSES]
+        ]
         texts = self.collector.sampler.sample(answered, [None] * len(answered), 1.0).texts
         samples = [
             Sample(

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Message = dict[str, Any]
-"""One turn of a conversation, with at least `role` and `content`."""
-
-Prompt = str | list[Message]
+from lit_rlhf.records.conversations import Prompt
 
 LabelKind = Literal["best", "ranking", "rating", "comparison"]
 
@@ -53,16 +50,3 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.records)
-
-
-def transcript(prompt: Prompt) -> str:
-    """A prompt as plain text, for a model that has no chat template."""
-    if isinstance(prompt, str):
-        return prompt
-    turns = [f"{message['role'].capitalize()}: {message['content']}" for message in prompt]
-    return "\n\n".join([*turns, "Assistant:"])
-
-
-def join(prompt: Prompt, response: str) -> str:
-    """Prompt and response as one text. A plain prompt is continued as it stands."""
-    return prompt + response if isinstance(prompt, str) else f"{transcript(prompt)} {response.lstrip()}"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from lit_rlhf.records.examples import Prompt
+from lit_rlhf.records.conversations import Prompt
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ class TokenizedPrompt(NamedTuple):
     # For the word selector: each word with the white space before it, and the position of its first token.
     words: tuple[str, ...] = ()
     anchors: tuple[int, ...] = ()
+    messages: list[Any] | None = None  # what the chat template has rendered, if it was used
 
 
 @dataclass(init=False)
@@ -119,6 +120,9 @@ class Rollout:
     token_rewards: Tensor = _LATER  # [N, T], earned at single tokens, beside the score
     missing: Tensor = (
         _LATER  # [N], True where a response has no score. Its `score` is then 0, and means nothing
+    )
+    sampled: Tensor = (
+        _LATER  # [N], set if the actions were drawn, and so only among the ids that the tokenizer has
     )
 
     def __post_init__(self) -> None:

@@ -32,6 +32,7 @@ class OfflineCorpus:
     def identity(self) -> dict[str, Any]:
         """The cache is only good for the same tokens and periods."""
         options = {"epochs": self.epochs, **asdict(self.collector.actor.settings)}
+        del options["tokenizer_bos"]
         return {f"model.{name}": value for name, value in options.items()}
 
     def forget_policy(self) -> None:

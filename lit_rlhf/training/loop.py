@@ -6,7 +6,7 @@ Here an iteration is: update, validation, `on_report`, the epoch's end, and only
 
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,11 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from lit_rlhf.common import require
+from lit_rlhf.common import UserError, require
 from lit_rlhf.common.seeding import seed_globals
 from lit_rlhf.fast.allocator import release_freed_memory
 from lit_rlhf.records import Batch, Report
+from lit_rlhf.run.checkpoint import read_checkpoint
 from lit_rlhf.run.signals import stop_request
 
 # Callbacks that stop or save get these hooks late, once the others have had their say.
@@ -284,6 +285,7 @@ def install_loop(trainer: Trainer) -> None:
     trainer.fit_loop.__class__ = IterationLoop  # in place, as it holds the Trainer's limits and data
     trainer.num_sanity_val_steps = 0  # the validation at step 0 is one
     trainer.check_val_every_n_epoch = None  # which makes monitors check at each validation
+    trainer._checkpoint_connector.__class__ = _Announcing
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for flag in ("_check_on_train_epoch_end", "_save_on_train_epoch_end"):
             if getattr(callback, flag, False) is None:
@@ -293,7 +295,20 @@ def install_loop(trainer: Trainer) -> None:
             trainer._signal_connector.__class__ = _WithoutHandlers
 
 
-class _WithoutStrayCheckpoints(_CheckpointConnector):
+class _Announcing(_CheckpointConnector):
+    """Lightning sets the data and the model up before it opens the checkpoint that they must fit."""
+
+    def _select_ckpt_path(self, *args: Any, **kwargs: Any) -> Any:
+        path = super()._select_ckpt_path(*args, **kwargs)
+        if hasattr(module := self.trainer.lightning_module, "expect"):
+            checkpoint = None
+            with suppress(UserError):  # loading it will say what is wrong, on all ranks
+                checkpoint = read_checkpoint(path) if path else None
+            module.expect(checkpoint)  # type: ignore[operator]
+        return path
+
+
+class _WithoutStrayCheckpoints(_Announcing):
     """Under SLURM, Lightning would resume any hpc_ckpt_*.ckpt in the working directory, whichever run left it."""
 
     _hpc_resume_path = None

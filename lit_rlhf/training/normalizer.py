@@ -11,9 +11,10 @@ from lit_rlhf.common.seeding import derive_seed, permutation
 from lit_rlhf.models.actor import Actor, Sampling
 from lit_rlhf.models.scorer import Scorer
 from lit_rlhf.records import Label
+from lit_rlhf.records.conversations import restored_pair, stored_pair
 from lit_rlhf.training.batching import MicroBatcher
 
-Rows = list[list[Any]]  # each is [prompt, response]
+Rows = list[list[Any]]  # each is a `stored_pair` of a prompt and a response
 _SAMPLES_AT_ONCE = 64
 
 
@@ -29,7 +30,7 @@ class Normalizer:
         """From the policy's samples, or else from the labels' own responses."""
         count = self.size * (1 + self.checks)
         if policy is None:
-            pool = [[label.prompt, response] for label in labels for response in label.responses]
+            pool = [stored_pair(label.prompt, response) for label in labels for response in label.responses]
             rows = [pool[index] for index in permutation(len(pool), seed, "normalize")[:count]]
         else:
             order = permutation(len(labels), seed, "normalize")
@@ -42,7 +43,7 @@ class Normalizer:
             texts = [
                 text for part in self.batcher.ranks.map(sample, count, _SAMPLES_AT_ONCE) for text in part
             ]
-            rows = [[prompt, text] for prompt, text in zip(prompts, texts, strict=True)]
+            rows = [stored_pair(prompt, text) for prompt, text in zip(prompts, texts, strict=True)]
         self.references = {"fit": rows[: self.size], "check": rows[self.size :] or rows}
 
     def fit(self, scorer: Scorer, target_mean: float, target_std: float) -> tuple[float, float]:
@@ -66,7 +67,8 @@ class Normalizer:
         """Of the head's output, before any gain or bias."""
 
         encoded = [
-            scorer.encode(prompt, [response], row)[0] for row, (prompt, response) in enumerate(samples)
+            scorer.encode(prompt, [response], row)[0]
+            for row, (prompt, response) in enumerate(map(restored_pair, samples))
         ]
 
         def raw(rows: list[int]) -> list[float]:

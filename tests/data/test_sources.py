@@ -112,7 +112,8 @@ def test_python_lists():
     assert read_examples(rows).records == [Example("a"), Example("b", None, {"id": 2}), rows[2]]
     assert rows[1] == {"Prompt": "b", "id": 2}
     with pytest.raises(UserError, match="a list of strings or dicts, not dict"):
-        read_examples({"prompt": ["a"]})
+        read_examples({"prompt": "a"})
+    assert read_examples({"prompt": ["b"], "id": [2]}).records == [Example("b", None, {"id": 2})]
 
 
 def test_originals_are_the_rows_as_stored_and_fit_for_json():

@@ -32,14 +32,23 @@ def opened(folder):
 
 
 @pytest.mark.parametrize(("by_template", "by_tokenizer"), [(True, True), (True, False), (False, True)])
-def test_policy_and_reward_model_read_one_bos(by_template, by_tokenizer):
+def test_policy_and_reward_model_read_the_templates_bos(by_template, by_tokenizer):
     folder = chat_model(tokenizer=tiny.chat_tokenizer(by_template, by_tokenizer))
     actor, scorer = load_actor(opened(folder), chat=True), load_scorer(opened(folder), new_head=True)
     text = actor.tokenizer.decode
-    assert text(actor.encode(TURNS).ids) == f"<s> {READ}"
-    assert text(actor.encode("so").ids) == "<s> <user> so <end> <assistant>"
-    assert text(scorer.encode(TURNS, ["good"])[0].ids) == f"<s> {READ} good <end>"
+    bos = "<s> " * by_template
+    assert text(actor.encode(TURNS).ids) == f"{bos}{READ}"
+    assert text(actor.encode("so").ids) == f"{bos}<user> so <end> <assistant>"
+    assert text(scorer.encode(TURNS, ["good"])[0].ids) == f"{bos}{READ} good <end>"
     assert text(scorer.encode("<s> so", [" good"])[0].ids) == "<s> so good"
+
+
+def test_a_model_that_release_0_1_tuned_keeps_the_bos_that_it_was_given():
+    folder = chat_model(
+        tokenizer=tiny.chat_tokenizer(False, True), lit_rlhf={"format_version": 1, "actor": {}}
+    )
+    actor = load_actor(opened(folder))
+    assert actor.tokenizer.decode(actor.encode(TURNS).ids) == f"<s> {READ}"
 
 
 def test_a_system_prompt_yields_to_the_rows_own_and_outlasts_old_turns():
@@ -79,7 +88,11 @@ def test_labels_of_conversations_train_in_the_reward_models_own_template():
     folder = chat_model("judge", "AutoModelForSequenceClassification", tokenizer, num_labels=1)
     judge = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     good, bad = (
-        judge(**tokenizer(f"the film . bad . the plot . {word} .", return_tensors="pt")).logits.item()
+        judge(
+            **tokenizer(
+                f"the film . bad . the plot . {word} .", add_special_tokens=False, return_tensors="pt"
+            )
+        ).logits.item()
         for word in ("good", "bad")
     )
     sides = {"chosen": "good", "rejected": "bad"}

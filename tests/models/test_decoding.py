@@ -96,11 +96,11 @@ def test_a_template_that_leaves_no_room_is_refused(model, actor_at):
 
 
 @pytest.mark.parametrize("template", [CHAT, "<s> " + CHAT])
-def test_prompts_hold_exactly_one_bos(template, actor_at):
+def test_a_conversation_has_its_templates_bos_and_a_text_the_tokenizers(template, actor_at):
     actor = actor_at(
         tiny.save_model("m", "llama", tokenizer=tiny.make_tokenizer("<s> $A", chat_template=template))
     )
-    assert actor.encode([{"role": "user", "content": "bad"}]).ids == (1, 5, 15)
+    assert actor.encode([{"role": "user", "content": "bad"}]).ids == (1, 5, 15)[template == CHAT :]
     assert actor.encode("bad").ids == actor.encode("<s> bad").ids == (1, 5)
     assert actor.end_tokens == [3, 2]  # the template's own end of turn comes first
 

@@ -104,7 +104,7 @@ def test_a_tokenizer_is_needed_must_fit_and_may_be_named(model):
     with pytest.raises(UserError, match="has no name, so pass its `tokenizer`"):
         PPOPolicy(tiny.make_model("gpt2")).build()
     with pytest.raises(UserError, match="resize_token_embeddings"):
-        PPOPolicy(model(), tokenizer=tiny.chat_tokenizer()).build()
+        PPOPolicy(model(), tokenizer=tiny.make_tokenizer(words=[*tiny.WORDS, *"wxyz"])).build()
     tiny.make_model("gpt2").save_pretrained("bare")
     assert PPOPolicy("bare", tokenizer=model()).generate("the") == PPOPolicy(model()).generate("the")
 
@@ -147,7 +147,7 @@ def test_a_lora_config_means_what_it_means_to_peft(options, model, peft):
 def test_what_a_lora_config_cannot_have_is_named(peft, caplog):
     PPOPolicy("any", lora=peft.LoraConfig(lora_dropout=0.05))
     assert "lora_dropout is not applied" in caplog.text
-    with pytest.raises(UserError, match="bias, use_dora is not supported"):
+    with pytest.raises(UserError, match="bias is not supported"):
         PPOPolicy("any", lora=peft.LoraConfig(use_dora=True, bias="all"))
     with pytest.raises(UserError, match="not a IA3Config"):
         PPOPolicy("any", lora=peft.IA3Config())

@@ -245,7 +245,8 @@ def test_a_resume_cannot_change_the_adapter(model):
         ({"lora": {"dropout": 0.1}}, "no dropout"),
         ({"lora": "yes"}, "lora must be a mapping"),
         ({"lora": {"target_modules": ["q_proj"]}}, "q_proj does not. Choose among: attn.c_attn, "),
-        ({"lora": {"target_modules": "lm_head"}}, "lm_head does not"),
+        ({"lora": {"target_modules": "ln_f"}}, "ln_f does not"),
+        ({"lora": {"modules_to_save": ["head"]}}, "names head, which the model does not have"),
     ],
 )
 def test_bad_options_are_refused(options, message, model):

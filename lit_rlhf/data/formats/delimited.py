@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from lit_rlhf.common import UserError, require
 from lit_rlhf.data.formats import headers
@@ -12,6 +13,7 @@ from lit_rlhf.data.formats.decoding import split_lines
 from lit_rlhf.data.formats.headers import FirstRows, filled
 from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Expected, NumberedRows, Row, Table
+from lit_rlhf.data.rules import first_rules
 from lit_rlhf.data.values import decimal_mark_shown, parse_list
 
 _DELIMITERS = ",;\t|"
@@ -31,15 +33,15 @@ def delimited_rows(
     if hint := re.match(r'"?sep=([^"\n])"?[,;\t]*(?=\n)', text):  # Excel's own way to name the delimiter
         text, delimiter = text[hint.end() :], delimiter or hint[1]
     delimiter = delimiter or _find_delimiter(text, expected, usual)
-    sample = _sample(text, delimiter)
+    sample = _sample(text, delimiter, False, quotes := options.quotes is not False)
     if padded := _is_padded(sample, delimiter):
-        sample = _sample(text, delimiter, padded)
+        sample = _sample(text, delimiter, padded, quotes)
     table.format = {",": "CSV", "\t": "TSV"}.get(delimiter, f"CSV with {delimiter!r}")
     table.decimal = options.decimal or _find_decimal_mark(sample, delimiter)
     # Where commas also separate the cells, "2,3" is more likely a list, and "1,000" a thousand.
     table.rewrites_decimals = table.decimal == "," and (delimiter != "," or options.decimal is not None)
     table.cells_are_text = True
-    records = _cells(text, delimiter, table, padded)
+    records = _cells(text, delimiter, table, padded, options.quotes)
     header_at = headers.find_header(sample, expected, options.header, table.name)
     if header_at is None:
         table.remarks.append("no header")
@@ -66,7 +68,7 @@ def is_table(text: str, delimiter: str, expected: Expected) -> bool:
     )
 
 
-def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Iterator[Cells]:
+def _cells(text: str, delimiter: str, table: Table, padded: bool, quotes: bool | None) -> Iterator[Cells]:
     """Each record that is not blank, with the line where it starts."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     held: list[str] = []  # the lines of the record being read
@@ -78,7 +80,8 @@ def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Ite
             held.append(line)
             yield line + "\n"
 
-    reader = csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=padded)
+    quoting: Any = csv.QUOTE_NONE if quotes is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=padded, quoting=quoting)
     while True:
         start = reader.line_num + 1
         held.clear()
@@ -93,6 +96,12 @@ def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Ite
             # Many TSV writers never quote, so there a quote is just text.
             yield start, held[0].split("\t") if delimiter == "\t" else BadRow(_BAD_QUOTE)
             continue
+        if delimiter == "\t" and quotes is None and len(held) > 1 and not first_rules():
+            require(
+                {line.count("\t") for line in held if line.strip()} != {len(cells) - 1} or len(cells) == 1,
+                f"{table.at(start)}: a quote opens here and closes on line {reader.line_num}, yet each of those lines "
+                "looks like a row. If quotes are just text, add --data.file_options '{quotes: false}', or else true.",
+            )
         content = "".join(cells)
         if content and not content.isspace():
             yield start, cells if len(content) <= MAX_ROW_CHARACTERS else BadRow(TOO_LONG)
@@ -100,10 +109,10 @@ def _cells(text: str, delimiter: str, table: Table, padded: bool = False) -> Ite
             table.left_out["blank line"] += 1
 
 
-def _sample(text: str, delimiter: str, padded: bool = False) -> FirstRows:
+def _sample(text: str, delimiter: str, padded: bool = False, quotes: bool = True) -> FirstRows:
     sample: FirstRows = []
     with suppress(UserError):  # raised again when the file is read in full
-        for line, cells in islice(_cells(text, delimiter, Table(""), padded), _SAMPLE_ROWS):
+        for line, cells in islice(_cells(text, delimiter, Table(""), padded, quotes), _SAMPLE_ROWS):
             if not isinstance(cells, BadRow):
                 sample.append((line, cells))
     return sample
@@ -174,9 +183,13 @@ def _with_conversations(rows: NumberedRows) -> NumberedRows:
     for line, row in rows:
         if not isinstance(row, BadRow):
             for column, cell in row.items():
-                if cell and cell.startswith("[{") and "role" in cell:
+                if cell and cell.startswith("[{") and ("role" in cell or _is_sharegpt(cell)):
                     row[column] = parse_list(cell) or cell
         yield line, row
+
+
+def _is_sharegpt(cell: str) -> bool:
+    return cell[3:7].lower() == "from" and not first_rules()
 
 
 def _is_numbers_and_gaps(cells: list[str]) -> bool:

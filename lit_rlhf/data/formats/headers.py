@@ -5,6 +5,7 @@ from collections import Counter
 
 from lit_rlhf.common import require
 from lit_rlhf.data.rows import Expected, listed
+from lit_rlhf.data.rules import first_rules
 from lit_rlhf.records import column_key
 
 _MOST_TITLE_ROWS = 10
@@ -19,6 +20,13 @@ def find_header(sample: FirstRows, expected: Expected, header: bool | None, name
     if header is False or not sample:
         return None
     if (position := known_header(sample, expected)) is not None:
+        is_plain = position < 2 or column_key(sample[position][1][0]) == "prompt"
+        # In a lone column a title looks like a row, so several lines of title may well be rows.
+        require(
+            header or first_rules() or is_plain or any(len(cells) > 1 for _, cells in sample),
+            f"{name}, line {sample[position][0]}: cannot tell whether '{listed(sample[position][1])}' is a header "
+            "under a title, or a row. Say so with --data.file_options '{header: true}' or '{header: false}'.",
+        )
         return position
     width = usual_width(sample)
     top = sample[: _MOST_TITLE_ROWS + 1]

@@ -7,6 +7,7 @@ from typing import Any
 
 from lit_rlhf.common import UserError, require
 from lit_rlhf.data.formats.decoding import split_lines
+from lit_rlhf.data.formats.frames import frame_rows
 from lit_rlhf.data.rows import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -19,6 +20,8 @@ from lit_rlhf.data.rows import (
     as_row,
     listed,
 )
+from lit_rlhf.data.rules import first_rules
+from lit_rlhf.data.values import is_blank
 from lit_rlhf.records import column_key
 
 _DECODER = json.JSONDecoder(strict=False)  # not strict: a raw tab in a string is harmless
@@ -39,11 +42,23 @@ def json_rows(text: str, table: Table, field: str | None, names: Collection[str]
         spread = re.compile(r"\{[ \t]*\n").match(text, start)
         return _values_in_turn(text, start, table) if spread else _lines(text, table)
     is_whole_file = _next_content(text, end) == len(text)
-    if isinstance(first, dict) and is_whole_file and (key := _key_of_rows(first, field, names, table)):
+    is_document = isinstance(first, dict) and is_whole_file
+    if is_document and field is None and not first_rules() and (rows := frame_rows(first, names)) is not None:
+        table.format, table.unit = "JSON table", "item"
+        return _filled(rows, table)
+    if is_document and (key := _key_of_rows(first, field, names, table)):
         table.format, table.unit = f"JSON, under {listed([key])}", "item"
         return ((number, as_row(item)) for number, item in enumerate(first[key], 1))
     require(field is None, f"{table.name} is not one JSON object, so file_options' field does not apply.")
     return _values_in_turn(text, start, table) if text.find("\n", start, end) >= 0 else _lines(text, table)
+
+
+def _filled(rows: list[Any], table: Table) -> NumberedRows:
+    for number, row in enumerate(rows, 1):
+        if isinstance(row, dict) and all(map(is_blank, row.values())):
+            table.left_out["empty row"] += 1
+        else:
+            yield number, as_row(row)
 
 
 def starts_with_json_object(text: str) -> bool:

@@ -11,6 +11,7 @@ from lit_rlhf.common import UserError, first_line, is_hub_name, require
 from lit_rlhf.data.formats import columnar
 from lit_rlhf.data.formats.decoding import decode, split_lines, unpack
 from lit_rlhf.data.formats.delimited import delimited_rows, is_table
+from lit_rlhf.data.formats.frames import rows_of_columns
 from lit_rlhf.data.formats.json_text import json_rows, starts_with_json_object
 from lit_rlhf.data.options import FORMATS, FileOptions
 from lit_rlhf.data.rows import (
@@ -23,12 +24,14 @@ from lit_rlhf.data.rows import (
     as_row,
     listed,
 )
+from lit_rlhf.data.rules import first_rules
 from lit_rlhf.data.writing import record_as_row
 
 DataSource = str | os.PathLike[str] | Iterable[Any]
 
 SHIPPED = Path(__file__).parent.parent / "shipped"
 _SUFFIXES = {f".{name}": name for name in FORMATS} | {".ndjson": "jsonl", ".tab": "tsv", ".pq": "parquet"}
+_WEB_PAGE = re.compile(r"\s*(<\?xml[^>]*>\s*)?<(!doctype html|html[\s>]|head>|error>)", re.IGNORECASE)
 _OTHER_FILE_SUFFIXES = {".gz", ".xlsx", ".xls", ".zip", ".arrow", ".bz2", ".xz", ".zst", ".yaml", ".md"}
 
 
@@ -61,6 +64,8 @@ def _in_memory(source: Any, options: FileOptions) -> Table:
         return columnar.dataset_table(source, "the dataset", options)
     if hasattr(source, "to_dict") and hasattr(source, "columns"):  # iterating a DataFrame gives its header
         source = source.to_dict("records")
+    if isinstance(source, dict) and (by_column := rows_of_columns(source)) is not None:
+        source = by_column
     require(
         isinstance(source, Iterable) and not isinstance(source, Mapping | bytes | set),
         f"Data must be a path, a dataset, or a list of strings or dicts, not {type(source).__name__}.",
@@ -134,6 +139,10 @@ def _file_table(data: bytes, name: str, file_name: str, options: FileOptions, ex
         table.rows = columnar.parquet_rows(data, table)
         return table
     text = _without_fence(decode(data, options.encoding, table))
+    require(
+        options.format or first_rules() or not _WEB_PAGE.match(text),
+        f"{name} is a web page, such as a sign-in or an error page, and not the data. Download the raw file.",
+    )
     file_format = options.format or _format_of(text, by_suffix, options, expected)
     if file_format in ("json", "jsonl"):
         table.rows = json_rows(text, table, options.field, expected.names)

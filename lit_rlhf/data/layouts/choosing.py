@@ -10,6 +10,7 @@ from lit_rlhf.data.layouts.examples import ExampleReader
 from lit_rlhf.data.layouts.file_info import PROMPT_NAMES, RESPONSE_NAMES, FileInfo, Layout
 from lit_rlhf.data.layouts.paths import column_of, first_step
 from lit_rlhf.data.layouts.published import LABEL_NAMES, published_layout
+from lit_rlhf.data.messages import role_of
 from lit_rlhf.data.rows import Expected, listed
 from lit_rlhf.records import column_key
 
@@ -49,6 +50,8 @@ def _example_layout(file: FileInfo, need_response: bool) -> Layout:
     examples = ExampleReader(file, need_response)
     first_values = [row.get(str(name)) for row in file.sample for name in ("messages", *file.prompt_paths)]
     has_response = file.response_paths or any(map(_ends_in_reply, first_values))
+    if file.takes_prefills and not (need_response or file.response_paths):
+        has_response = False
     if not (file.prompt_paths and file.response_paths) and (labels := _label_layout(file)):
         return Layout(labels.name, partial(examples.from_labels, labels))
     require(
@@ -67,7 +70,7 @@ def _example_layout(file: FileInfo, need_response: bool) -> Layout:
 def _ends_in_reply(turns: object) -> bool:
     if not (isinstance(turns, list) and len(turns) > 1 and isinstance(turns[-1], dict)):
         return False
-    return any(str(value).lower() in ("assistant", "gpt") for value in turns[-1].values())
+    return role_of(turns[-1]) == "assistant"
 
 
 def _likely_prompt(file: FileInfo) -> str:

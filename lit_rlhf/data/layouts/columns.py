@@ -9,7 +9,7 @@ from lit_rlhf.data.layouts.paths import Path
 
 ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 JUDGEMENTS = ("best", "pairs", "ranks", "scores", "ranked", "score", "difference", "chosen")
-_ONE_PATH = ("response", "chosen", "rejected")
+_ONE_PATH = ("response", "chosen", "rejected", "system", "history")
 _PATHS = ("prompt", "responses", "best", "pairs", "ranks", "scores", "score", "difference")
 
 Paths = tuple[Path, ...]
@@ -18,6 +18,8 @@ Paths = tuple[Path, ...]
 @dataclass(frozen=True)
 class Columns:
     prompt: Paths = ()  # several are joined by a blank line
+    system: Paths = ()
+    history: Paths = ()  # earlier exchanges
     response: Paths = ()
     responses: Paths = ()  # one for each response, or one that holds a list
     chosen: Paths = ()

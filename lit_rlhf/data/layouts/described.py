@@ -10,8 +10,9 @@ from lit_rlhf.data.layouts.dialogues import split_sides
 from lit_rlhf.data.layouts.file_info import FileInfo
 from lit_rlhf.data.layouts.judgements import TIE, best_of, comparison, ranking
 from lit_rlhf.data.layouts.paths import Path, find
+from lit_rlhf.data.messages import as_dialogue, as_response
 from lit_rlhf.data.rows import BadRow, Row, Skip, listed
-from lit_rlhf.data.values import as_list, as_response, as_whole_number, is_blank, parse_list, refuse, shown
+from lit_rlhf.data.values import as_list, as_whole_number, is_blank, parse_list, refuse, shown
 from lit_rlhf.records import Label, Prompt
 
 _SAY_WHAT_VALUES_MEAN = (
@@ -51,9 +52,14 @@ class DescribedLabels:
     def _read_chosen(self, row: Row) -> Label:
         fields = self.columns.chosen + self.columns.rejected
         prompt = self.file.prompt(row) if self.file.prompt_paths else None
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            prompt = None  # a `messages` column that is a copy of `chosen`
-        return best_of(*split_sides(prompt, [find(row, field) for field in fields], fields), 0, fields[0])
+        sides = [find(row, field) for field in fields]
+        if (
+            isinstance(prompt, list)
+            and prompt[-1]["role"] == "assistant"
+            and (not self.file.takes_prefills or prompt == as_dialogue(sides[0]))
+        ):
+            prompt = None  # a copy of `chosen`
+        return best_of(*split_sides(prompt, sides, fields), 0, fields[0])
 
     def _read_best(self, row: Row) -> Label:
         prompt, cells = self.file.prompt(row), self._cells(row, self.responses)

@@ -5,9 +5,12 @@ import re
 from lit_rlhf.data.layouts.file_info import FileInfo, Layout
 from lit_rlhf.data.layouts.judgements import winner
 from lit_rlhf.data.layouts.paths import Path, column_of, find, is_nested
+from lit_rlhf.data.messages import as_dialogue, as_messages, as_reply, as_response
 from lit_rlhf.data.rows import BadRow, Row, Skip
-from lit_rlhf.data.values import as_messages, as_response, as_text, is_blank
-from lit_rlhf.records import Example, Prompt, column_key
+from lit_rlhf.data.rules import first_rules
+from lit_rlhf.data.values import as_text, is_blank
+from lit_rlhf.records import Example, Message, Prompt, column_key
+from lit_rlhf.records.conversations import as_turns
 
 
 class ExampleReader:
@@ -41,8 +44,15 @@ class ExampleReader:
         prompt, response = self.file.prompt(row), None
         if self.response_path is not None:
             response = self._response(row, self.response_path)
+            if (
+                not first_rules()
+                and (dialogue := as_dialogue(find(row, self.response_path)))
+                and response is not None
+            ):
+                prompt, response = _split_dialogue(prompt, dialogue)
         elif isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-            prompt, response = prompt[:-1], prompt[-1]["content"]
+            if self.need_response or not self.file.takes_prefills:
+                prompt, response = prompt[:-1], as_reply(prompt[-1:])
         elif self.reads_messages and isinstance(turns := row.get("messages"), list) and len(turns) > 1:
             # Some chat sets have the first question as `prompt`, and the whole dialogue as `messages`.
             prompt, response = as_messages(turns, "messages")[:-1], as_response(turns, "messages")
@@ -90,7 +100,7 @@ class ExampleReader:
         if response is not None:
             if self.response_path != "response" and columns.get("response", response) != response:
                 columns["original_response"] = columns["response"]
-            columns["response"] = response
+            columns["response"] = str(response)
         for name, path in self.file.columns.keep.items():
             columns[name] = find(row, path)
         return Example(prompt, response, columns)
@@ -103,3 +113,13 @@ class ExampleReader:
                 columns[name] = ""
             elif rewrites and name != self.response_path and re.fullmatch(r"[+-]?\d+,\d+", str(cell)):
                 columns[name] = cell.replace(",", ".")
+
+
+def _split_dialogue(prompt: Prompt, dialogue: list[Message]) -> tuple[Prompt, str]:
+    """For a response column that holds the whole dialogue, which then has the last word on the prompt."""
+    if (
+        dialogue[:-1][: len(turns := as_turns(prompt))] == turns
+        and dialogue[len(turns)]["role"] == "assistant"
+    ):
+        return prompt, as_reply(dialogue[len(turns) :])
+    return dialogue[:-1], as_reply(dialogue[-1:])

@@ -1,7 +1,7 @@
 """What a layout knows about its file, and how all layouts find the prompt."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -9,13 +9,16 @@ from typing import Any
 from lit_rlhf.data.layouts.columns import Columns, Paths
 from lit_rlhf.data.layouts.paths import find
 from lit_rlhf.data.layouts.token_ids import TokenDecoder
+from lit_rlhf.data.messages import as_messages
 from lit_rlhf.data.rows import BadRow, Row, Table
-from lit_rlhf.data.values import as_messages, as_number, as_text, is_blank
+from lit_rlhf.data.rules import first_rules
+from lit_rlhf.data.values import as_number, as_text, is_blank
 from lit_rlhf.records import Prompt
 
 # In order of precedence. Beside another of these, `text` is usually a passage or a transcript.
 PROMPT_NAMES = ("prompt", "messages", "instruction", "question", "query", "conversations", "text")
 RESPONSE_NAMES = ("response", "completion", "output")
+PASSAGE_NAMES = ("input", "context")
 _CONVERSATIONS = ("messages", "conversations")
 _SAMPLE_ROWS = 100
 
@@ -39,6 +42,12 @@ class FileInfo:
         """The first rows, from which the layout is chosen."""
         return list(islice(self.all_rows(), _SAMPLE_ROWS))
 
+    def widened(self, names: Iterable[str]) -> "FileInfo":
+        """As if its first rows had had these columns too."""
+        wider = replace(self)
+        wider.sample, wider.names = self.sample, self.names | dict.fromkeys(names)
+        return wider
+
     @cached_property
     def names(self) -> dict[str, None]:
         """The columns seen in the first rows, in order."""
@@ -55,8 +64,17 @@ class FileInfo:
         found = self.columns.prompt or self.first_of(PROMPT_NAMES)
         if not found and len(self.names) == 1 and not self.first_of(RESPONSE_NAMES):
             return tuple(self.names)  # a lone column, whatever its name
-        with_input = not self.columns.prompt and found == ("instruction",) and self.has("input")
-        return ("instruction", "input") if with_input else found
+        if not self.columns.prompt and found == ("instruction",):  # Alpaca and Dolly
+            return (
+                *found,
+                *(name for name in PASSAGE_NAMES[: 1 if first_rules() else None] if self.has(name)),
+            )
+        return found
+
+    @cached_property
+    def takes_prefills(self) -> bool:
+        """In `messages`, a last turn of the assistant is the response. In `prompt`, it is a prefill."""
+        return self.prompt_paths == ("prompt",) and not first_rules()
 
     @cached_property
     def response_paths(self) -> Paths:

@@ -58,5 +58,5 @@ def _require_several(responses: Sequence[str]) -> None:
 
 
 def _require_different(prompt: Prompt, responses: Sequence[str]) -> None:
-    if len(set(responses)) == 1:
+    if len(set(map(repr, responses))) == 1:
         raise Skip("identical responses", prompt)

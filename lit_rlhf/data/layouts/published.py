@@ -6,16 +6,16 @@ from functools import partial
 from itertools import count, takewhile
 
 from lit_rlhf.data.layouts.columns import Columns
+from lit_rlhf.data.layouts.context import with_context
 from lit_rlhf.data.layouts.described import DescribedLabels
 from lit_rlhf.data.layouts.dialogues import HH_TURN, split_sides
 from lit_rlhf.data.layouts.file_info import FileInfo, Layout
 from lit_rlhf.data.layouts.judgements import best_of, comparison, ranking
 from lit_rlhf.data.layouts.paths import find
+from lit_rlhf.data.messages import as_messages, as_response, from_json
 from lit_rlhf.data.rows import BadRow, Row, Skip
 from lit_rlhf.data.values import (
     as_list,
-    as_messages,
-    as_response,
     as_text,
     as_whole_number,
     is_blank,
@@ -28,6 +28,7 @@ LABEL_NAMES = (
     *("responses", "best", "ranks", "score", "difference", "chosen", "rejected"),
     *("history", "human_ref_a", "human_ref_b", "summaries", "choice", "sample", "sample0", "sample1"),
     *("conversation_a", "conversation_b", "winner", "response_1", "response_2", "preference_strength"),
+    *("preferred_output", "non_preferred_output"),
 )
 _VERDICTS = ("best", "ranks", "difference")
 _ARENA_WINNERS = {"model_a": 0, "model_b": 1, "tie": None, "tie (bothbad)": None, "both_bad": None}
@@ -47,6 +48,8 @@ def published_layout(file: FileInfo) -> Layout | None:
     if has("chosen", "rejected"):
         is_hh = not has_prompt and any(map(_is_hh_dialogue, file.sample))
         return described("Anthropic HH" if is_hh else "TRL preference", chosen="chosen", rejected="rejected")
+    if has("input", "preferred_output", "non_preferred_output"):
+        return Layout("OpenAI preference", _openai_pair)
     if has("history", "human_ref_a", "human_ref_b", "labels"):
         sides = {1: "first", 0: "second"}  # not an index: 1 means that A wins
         return described(
@@ -109,6 +112,15 @@ def _summaries(file: FileInfo, row: Row) -> Label:
     summaries = as_list(find(row, "summaries[].text"), "summaries")
     responses = [as_text(summary, "summaries[].text") for summary in summaries]
     return _label(file, row, prompt, responses, "choice")
+
+
+def _openai_pair(row: Row) -> Label:
+    fields, given = ("preferred_output", "non_preferred_output"), from_json(row.get("input"), "input")
+    if not isinstance(given, dict):
+        raise refuse(given, "input", "an object with messages")
+    responses = [as_response(from_json(row.get(field), field), field) for field in fields]
+    label = best_of(as_messages(given.get("messages"), "input.messages"), responses, 0, fields[0])
+    return with_context(label, given, Columns())
 
 
 def _arena(row: Row) -> Label:

@@ -13,11 +13,12 @@ from lit_rlhf.fast.passes import in_passes
 from lit_rlhf.fast.switch import need, takes, trial
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.models.causal import CausalActor
+from lit_rlhf.models.chat import ChatTemplate
 from lit_rlhf.models.families import actor_class
 from lit_rlhf.models.frozen.base import FrozenTextModel
 from lit_rlhf.models.loading.pretrained import Pretrained
 from lit_rlhf.models.loading.quiet import quiet_transformers
-from lit_rlhf.models.text import chat_ids, rendered, text_ids, window, with_bos
+from lit_rlhf.models.text import text_ids, window
 from lit_rlhf.records import Prompt, join, transcript
 
 Continued = tuple[tuple[int, ...], tuple[int, ...]]  # the tokens that are given, and those that are scored
@@ -73,8 +74,9 @@ class CausalLikelihood(FrozenTextModel):
             differing = (place for place, token in enumerate(given) if ids[place : place + 1] != [token])
             start = max(next(differing, len(given)), 1)
         else:
-            text = window(tokenizer, rendered(tokenizer, [prompt], open_turn=True)[0], limit, "start")
-            given = chat_ids(tokenizer, prompt, open_turn=True, limit=1)[:1] + with_bos(tokenizer, text)[1:]
+            template = ChatTemplate(tokenizer)
+            text = window(tokenizer, template.render(prompt, open_turn=True), limit, "start")
+            given = template.ids(prompt, open_turn=True, limit=1)[:1] + template.tokenize(text)[1:]
             ids, start = given + text_ids(tokenizer, response, special=False), len(given)
         scored = ids[start : start + limit - 1]
         lost = max(start + len(scored) - limit, 0)

@@ -2,17 +2,20 @@
 
 import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.pytorch_utils import Conv1D
 
-from lit_rlhf.common import require
-from lit_rlhf.models.layers import head_names, name_in_block, replaceable_layers
+from lit_rlhf.common import as_list, require
+from lit_rlhf.models.layers import head_names, name_in_block, replaceable_layers, text_model
 from lit_rlhf.models.loading.lora import PEFTS_TARGETS, Adapter, file_key, shape_of
 from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
@@ -25,25 +28,49 @@ def adapter_of(model: Any) -> Adapter | None:
     return getattr(model, "trained_adapter", None)
 
 
-def new_config(model: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """By default every linear layer of every block is adapted, as in QLoRA (Dettmers et al. 2023)."""
-    layers = replaceable_layers(model)
-    names = {str(name_in_block(name)) for name in layers}
-    wanted, paths = set(options.get("target_modules", names)), [name for name, _ in model.named_modules()]
-    if wanted == {PEFTS_TARGETS}:
+def new_config(model: Any, options: dict[str, Any], added: list[int]) -> dict[str, Any]:
+    """By default every linear layer of every block is adapted, as in QLoRA (Dettmers et al. 2023).
+
+    The tokens that have just been `added` to the embeddings train too.
+    """
+    layers, paths = _adaptable(model), dict(model.named_modules())
+    ends = [
+        name
+        for name, each in paths.items()
+        if each in (model.get_input_embeddings(), model.get_output_embeddings())
+    ]
+    names, in_text = {str(name_in_block(name)) for name in layers}, set(text_model(model).modules())
+    asked = set(options.get("target_modules", names))
+    if asked == {PEFTS_TARGETS}:
         with _peft() as peft:
             defaults = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-        wanted = set(defaults.get(model.config.model_type, names))
-    for target in sorted(wanted):
-        found = [name for name in paths if f".{name}".endswith(f".{target}")]
-        if not found:  # as in peft, it may be a regular expression
-            found = [name for name in paths if re.fullmatch(target, name)]
-            wanted = wanted - {target} | set(found)
+        asked = set(as_list(defaults.get(model.config.model_type))) or names
+        asked = {target for target in asked if _matching(target, layers)} or names
+    wanted: set[str] = set()
+    for target in sorted(asked):
+        found = _matching(target, paths)
+        fitting = [name for name in found if name in layers or name in ends]
+        # A name that a tower for images also uses means the text model's layers.
+        others = [
+            name for name in found if name not in fitting and paths[name] in in_text and target not in names
+        ]
         require(
-            found and set(found) <= set(layers),
-            f"lora's target_modules must name linear layers in the model's blocks, and nothing else. {target} "
-            f"does not. Choose among: {', '.join(sorted(names))}.",
+            fitting and not others,
+            f"lora's target_modules must name linear layers in the model's blocks, the embeddings or the LM head, and "
+            f"nothing else. {target} does not. Choose among: {', '.join(sorted(names))}.",
         )
+        is_suffix = all(f".{name}".endswith(f".{target}") for name in found)
+        wanted |= {target} if is_suffix and fitting == found else set(fitting)
+    for module in options.get("modules_to_save", ()):
+        require(
+            _matching(module, paths), f"lora's modules_to_save names {module}, which the model does not have."
+        )
+    covered = [*options.get("modules_to_save", ()), *wanted]
+    if added and "trainable_token_indices" not in options:
+        tables = [name for name in ends if not any(_matching(each, [name]) for each in covered)]
+        if _is_tied(model):  # peft then gives the LM head the same rows
+            tables = tables[:1] if len(tables) == len(ends) else []
+        options = options | ({"trainable_token_indices": dict.fromkeys(tables, added)} if tables else {})
     rank = options.get("r", _DEFAULT_RANK)
     config = {
         "peft_type": "LORA",
@@ -55,10 +82,46 @@ def new_config(model: Any, options: dict[str, Any]) -> dict[str, Any]:
     return config | {"fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in layers.values())}
 
 
+def _adaptable(model: Any) -> dict[str, Any]:
+    """Without the layers that share a weight, and so cannot be merged, and those whose adapters peft would not load.
+
+    peft applies a model's renamings for old checkpoints to an adapter too, and some match the new names.
+    """
+    layers = replaceable_layers(model)
+    uses = Counter(id(layer.weight) for layer in layers.values())
+    renamings = [each for each in get_model_conversion_mapping(model) if type(each) is WeightRenaming]
+
+    def is_renamed(name: str) -> bool:
+        key = f"base_model.model.{name}.lora_A.weight"
+        return any(each.rename_source_key(key)[0] != key for each in renamings)
+
+    kept = {
+        name: layer for name, layer in layers.items() if uses[id(layer.weight)] == 1 and not is_renamed(name)
+    }
+    return kept or layers
+
+
+def _matching(target: str, paths: Iterable[str]) -> list[str]:
+    """As in peft: by the end of the name, or else as a regular expression."""
+    found = [name for name in paths if f".{name}".endswith(f".{target}")]
+    with suppress(re.error):
+        return found or [name for name in paths if re.fullmatch(target, name)]
+    return found
+
+
+def _is_tied(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
+
+
 def require_continuable(adapter: Adapter, options: dict[str, Any], name: str) -> None:
     """Training carries on with the starting adapter, so it must be what `options` ask for."""
     config, advice = adapter.config, "write a plain model with `export --merge` and start from that"
     has, wanted = shape_of(config), shape_of(config | options)
+    for key in options.keys() - has.keys() - {"init_lora_weights"}:
+        has[key], wanted[key] = config.get(key), options[key]
+        if key == "modules_to_save" and set(wanted[key]) <= set(has[key] or ()):
+            wanted[key] = has[key]
     for option in has:
         require(
             has[option] == wanted[option],
@@ -80,10 +143,14 @@ def attach(model: Any, adapter: Adapter, name: str, *, trains: bool = False) -> 
         not adapter.config.get("megatron_config"), f"{name} is an adapter for Megatron, and is not supported."
     )
     task = _task(model)
-    present = {part for path, _ in model.named_modules() for part in (path, path.rpartition(".")[2])}
-    saved = {module for module in adapter.config.get("modules_to_save") or [] if module in present}
+    paths = dict(model.named_modules())
+    saved = {module for module in adapter.config.get("modules_to_save") or [] if _matching(module, paths)}
     heads = head_names(model) if task in _CLASSIFIER_TASKS.values() else []
     config = adapter.config | {"task_type": task, "modules_to_save": sorted(saved.union(heads)) or None}
+    if isinstance(tokens := config.get("trainable_token_indices"), dict):  # a reward model has no LM head
+        config["trainable_token_indices"] = {
+            key: tokens[key] for key in tokens if _matching(key, paths)
+        } or None
     with _peft() as peft:
         settings = peft.LoraConfig.from_peft_type(**config | {"inference_mode": False})
         tuner = peft.LoraModel(model, settings, "default")

@@ -35,9 +35,9 @@ def require_plain(model: Any, option: str) -> None:
 def base_weights(model: Any) -> dict[str, Tensor]:
     """The weights under their own names, whether or not we have since put LoRA layers around them."""
     return {
-        re.sub(r"\.(base_layer|original_module)(?=\.)", "", name): tensor
+        re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name): tensor
         for name, tensor in model.state_dict().items()
-        if not re.search(r"\.(lora_\w+|modules_to_save)\.", name)
+        if not re.search(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.", name)
     }
 
 

@@ -1,7 +1,9 @@
 """The models that a run trains: where they start from, and how they are held."""
 
 import hashlib
+import json
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,14 @@ import torch
 
 from lit_rlhf.common import require, require_extra
 from lit_rlhf.models.loading.adapting import adapter_of, require_continuable
+from lit_rlhf.models.loading.classes import text_only_config
 from lit_rlhf.models.loading.lora import lora_options, shape_of
 from lit_rlhf.models.loading.pretrained import Pretrained, open_model, open_stored
 from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.loading.sources import Sources
+from lit_rlhf.models.loading.templates import read_template
+from lit_rlhf.models.loading.vocabulary import rows_for
+from lit_rlhf.run.checkpoint import KEY
 
 
 class Loader:
@@ -37,7 +43,9 @@ class Loader:
             )
         self.device = torch.device("cpu")
         self.held: dict[str, Any] = {}  # further fields of `Pretrained`
+        self.chat_template: str | None = None
         self._vocabulary: str | None = None
+        self._inherited: dict[str, Any] = {}
 
     def open(self, name: str, **held: Any) -> Pretrained:
         """The starting model, and any that was given as an object, take the run's tokenizer."""
@@ -46,13 +54,26 @@ class Loader:
             self.sources, name, self.tokenizer if shares else None, quantize=self.quantize, **self.held | held
         )
         if shares and self.tokenizer is not None and self._vocabulary is None:
-            tokens, size = len(opened.tokenizer), opened.config.get_text_config().vocab_size
-            require(
-                tokens <= size,
-                f"The tokenizer has {tokens:,} tokens, but {name} embeds only {size:,}. Pass the model's own, or "
-                "call resize_token_embeddings first.",
+            self.held["vocabulary"] = rows_for(opened.tokenizer, opened.config, name)
+        if name == self.pretrained and self._inherited:
+            opened = self._as_begun(opened)
+        return replace(opened, vocabulary=self.held.get("vocabulary", 0) if shares else 0)
+
+    def inherit(self, checkpoint: dict[str, Any]) -> None:
+        """A resumed run keeps the choices that were made for it, where this release would make others."""
+        self._inherited = stored = checkpoint[KEY]["models"]["model"]
+        self.held["tokenizer_bos"] = next(iter(stored["settings"].values())).get("tokenizer_bos", True)
+
+    def _as_begun(self, opened: Pretrained) -> Pretrained:
+        config = json.loads(self._inherited["files"]["config.json"].numpy().tobytes())
+        if config["model_type"] == text_only_config(opened.config).model_type != opened.config.model_type:
+            opened = replace(opened, config=text_only_config(opened.config))
+            self.sources.fast_paths.say_once(
+                "A new run would load this multimodal checkpoint with its own class. This one keeps the text model."
             )
-        return opened
+        return replace(
+            opened, begun_targets=self._inherited.get("adapter", {}).get("config", {}).get("target_modules")
+        )
 
     def for_training(self, name: str, part: str, checkpoint: dict[str, Any] | None = None) -> Pretrained:
         """With `lora`, a starting adapter trains on. Without, it is folded in and every weight trains."""
@@ -64,6 +85,9 @@ class Loader:
                 self.with_base(opened, name), quantize=self.quantize, device=self.device, **self.held
             )
         if part == "model":
+            if self.chat_template is not None and checkpoint is None:
+                opened = replace(opened, tokenizer=copy(opened.tokenizer))  # it may be the user's own
+                opened.tokenizer.chat_template = read_template(self.chat_template)
             self.tokenizer = opened.tokenizer
             self._vocabulary = hashlib.sha256(
                 repr(sorted(self.tokenizer.get_vocab().items())).encode()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from annotated_types import MinLen
 from safetensors.torch import load_file, save_file
@@ -16,6 +16,8 @@ from lit_rlhf.common import (
     Count,
     Positive,
     Share,
+    UserError,
+    Whole,
     check_value,
     checked_mapping,
     require,
@@ -42,6 +44,26 @@ _SHAPE: dict[str, Any] = {
 PEFTS_TARGETS = "peft"  # stands for the layers that peft adapts by default in each architecture
 _OPTIONS: dict[str, Any] = {"r": Count, "alpha": Positive, "lora_alpha": Positive, "use_rslora": bool}
 _OPTIONS |= {"target_modules": Annotated[list[str], MinLen(1)], "dropout": Share, "lora_dropout": Share}
+_NAMES = Annotated[list[str], MinLen(1)]
+_OPTIONS |= dict.fromkeys(("use_dora", "ensure_weight_tying"), bool)
+_OPTIONS |= {
+    "exclude_modules": list[str] | str,
+    "modules_to_save": list[str],
+    "target_parameters": _NAMES,
+    "trainable_token_indices": list[Whole] | dict[str, list[Whole]],
+    "layers_to_transform": list[Whole] | Whole,
+    "layers_pattern": list[str] | str,
+    "rank_pattern": dict[str, Count],
+    "alpha_pattern": dict[str, Positive],
+    "init_lora_weights": Literal[True, False, "gaussian", "orthogonal"],
+}
+# The rest of a LoraConfig's options, and why they are refused.
+_REFUSED = {
+    "bias": "it trains weights of the base, which is also the reference",
+    "lora_bias": "such an adapter cannot be merged into a layer without a bias",
+    "layer_replication": "it changes the base, which is also the reference",
+    "alora_invocation_tokens": "such an adapter cannot be merged, and depends on how rows are packed",
+}
 # Fields of a LoraConfig that we work out from the model.
 _DERIVED = (
     "task_type",
@@ -57,7 +79,12 @@ def lora_options(given: Any) -> dict[str, Any] | None:
     """The `lora` option under peft's names, or None if it is off."""
     if given is None or isinstance(given, bool):
         return {} if given else None
-    options = checked_mapping("lora", _from_peft(given) if hasattr(given, "peft_type") else given, _OPTIONS)
+    given = _from_peft(given) if hasattr(given, "peft_type") else given
+    if isinstance(given, Mapping):
+        given = {name: value for name, value in given.items() if value != "none" and name != "task_type"}
+        for name in given.keys() & _REFUSED.keys():
+            raise UserError(f"lora's {name} is not supported: {_REFUSED[name]}. Leave it at its default.")
+    options = checked_mapping("lora", given, _OPTIONS)
     if isinstance(targets := options.get("target_modules"), str):
         options["target_modules"] = [targets]
     for name, value in options.items():
@@ -81,12 +108,19 @@ def _from_peft(config: Any) -> dict[str, Any]:
     if set(fields["modules_to_save"] or ()) <= {"score", "classifier", "pooler"}:  # a head trains in any case
         del fields["modules_to_save"]
     others = [
-        name for name in fields if name not in (*_OPTIONS, *_DERIVED) and fields[name] != defaults[name]
+        name
+        for name in fields
+        if name not in (*_OPTIONS, *_DERIVED, *_REFUSED) and fields[name] != defaults[name]
     ]
     require(not others, f"The LoraConfig's {', '.join(others)} is not supported. Leave it at its default.")
     targets = fields["target_modules"] or PEFTS_TARGETS
     fields["target_modules"] = targets if isinstance(targets, str) else sorted(targets)
-    return {name: value for name, value in fields.items() if name in _OPTIONS}
+    always = ("r", "lora_alpha", "use_rslora", "target_modules")
+    return {
+        name: sorted(value) if isinstance(value, set) else value
+        for name, value in fields.items()
+        if name in always or (name not in _DERIVED and value != defaults[name])
+    }
 
 
 def shape_of(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,9 +143,9 @@ class Adapter:
     @property
     def leaves_base_alone(self) -> bool:
         """Some of peft's options, such as PiSSA or trained biases, also rewrite the base's own weights."""
-        saved = [f".{module}." for module in self.config.get("modules_to_save") or []]
+        saved = [f".{module}." for module in (*(self.config.get("modules_to_save") or ()), "token_adapter")]
         return (
-            self.config.get("init_lora_weights", True) in (True, False, "gaussian")
+            self.config.get("init_lora_weights", True) in (True, False, "gaussian", "orthogonal")
             and self.config.get("bias", "none") == "none"
             and all(".lora_" in key or any(part in f".{key}" for part in saved) for key in self.weights)
         )

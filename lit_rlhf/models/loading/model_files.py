@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import CHAT_TEMPLATE_DIR
 
 from lit_rlhf.common import explaining_failure
 from lit_rlhf.models.loading.quiet import quiet_transformers
@@ -20,7 +21,8 @@ def model_files(model: Any, tokenizer: Any) -> dict[str, Tensor]:
         if model.can_generate():
             # Not `save_pretrained`, which refuses the inconsistent settings that many hub models ship.
             model.generation_config.to_json_file(Path(temporary) / "generation_config.json")
-        contents = {path.name: path.read_bytes() for path in Path(temporary).iterdir() if path.is_file()}
+        files = (path for path in Path(temporary).rglob("*") if path.is_file())
+        contents = {path.relative_to(temporary).as_posix(): path.read_bytes() for path in files}
     return {
         name: torch.frombuffer(bytearray(data), dtype=torch.uint8) for name, data in contents.items() if data
     }
@@ -31,7 +33,9 @@ def read_model_files(files: dict[str, Tensor], trust_remote_code: bool) -> tuple
     with TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for file_name, content in files.items():
-            (folder / Path(file_name).name).write_bytes(content.cpu().numpy().tobytes())
+            place = folder / CHAT_TEMPLATE_DIR if file_name.startswith(f"{CHAT_TEMPLATE_DIR}/") else folder
+            place.mkdir(exist_ok=True)
+            (place / Path(file_name).name).write_bytes(content.cpu().numpy().tobytes())
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         generates = (folder / "generation_config.json").exists()

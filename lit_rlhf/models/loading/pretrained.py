@@ -9,15 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from lit_rlhf.common import UserError, first_line, require, require_known_format
 from lit_rlhf.fast.dequantizing import dequantize_on_use
 from lit_rlhf.fast.kernels import use_fast_kernels
 from lit_rlhf.fast.switch import FastPaths
-from lit_rlhf.models.loading.adapting import attach, merge, new_config, supplied
+from lit_rlhf.models.layers import name_in_block
+from lit_rlhf.models.loading.adapting import adapter_of, attach, merge, new_config, supplied
+from lit_rlhf.models.loading.classes import class_for, text_only_config
 from lit_rlhf.models.loading.loaded import adopt, base_weights
-from lit_rlhf.models.loading.lora import Adapter, read_adapter
+from lit_rlhf.models.loading.lora import PEFTS_TARGETS, Adapter, read_adapter
 from lit_rlhf.models.loading.model_files import read_model_files
 from lit_rlhf.models.loading.quantization import (
     Quantize,
@@ -28,6 +30,7 @@ from lit_rlhf.models.loading.quantization import (
 )
 from lit_rlhf.models.loading.quiet import explaining_load
 from lit_rlhf.models.loading.sources import ADAPTER_CONFIG, Source, Sources, with_moved_models
+from lit_rlhf.models.loading.vocabulary import grow_embeddings, rows_needed
 from lit_rlhf.run.checkpoint import KEY, read_checkpoint
 from lit_rlhf.run.shards import StoredTensor
 
@@ -56,6 +59,10 @@ class Pretrained:
     # Leave the weights in their files' own precision, and so mapped from disk, for FSDP to read its shards from.
     mapped: bool = False
     attn_implementation: str | None = None
+    weightless: bool = False  # give the model on the meta device, for what it makes of text
+    tokenizer_bos: bool = False
+    begun_targets: list[str] | None = None  # of the adapter of a run that is resumed
+    vocabulary: int = 0  # the embeddings grow to this many rows
     fast_paths: FastPaths = field(default_factory=FastPaths)
 
     @property
@@ -83,6 +90,13 @@ class Pretrained:
         require_known_format(settings.pop("format_version", 1), SETTINGS_VERSION, self.name)
         return settings
 
+    def recorded(self, network: str) -> dict[str, Any]:
+        """The settings of its `actor` or `scorer`. A model that release 0.1 tuned keeps the BOS that it was given."""
+        settings = self.settings.get(network)
+        return (
+            {"tokenizer_bos": self.tokenizer_bos} if settings is None else {"tokenizer_bos": True} | settings
+        )
+
     @property
     def stored_dtype(self) -> Any:
         """The precision that the weights were saved in, as `from_pretrained` takes it."""
@@ -95,15 +109,20 @@ class Pretrained:
 
         An adapter that does not train is folded into the weights, unless those are quantised.
         """
+        if self.weightless:
+            return self._shell(class_for(auto_class, self.config))
         # One seed for all runs: every rank, the reference and a later test must get the same new head and adapter.
         with explaining_load(self.name), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            model, new = self._load_base(auto_class, dtype, lenient=new_head or self.adapter is not None)
-            adapter = self.adapter
+            auto_class, adapter = class_for(auto_class, self.config), self.adapter
+            model, new = self._load_base(auto_class, dtype, lenient=new_head or adapter is not None)
+            added = grow_embeddings(
+                model, max(self.vocabulary, rows_needed(model, adapter) if adapter else 0)
+            )
             if adapter is not None:
                 new -= set(supplied(model, adapter))
             elif self.lora is not None:
-                adapter = Adapter(new_config(model, self.lora), self.base)
+                adapter = Adapter(self._as_begun(new_config(model, self.lora, added)), self.base)
             if adapter is not None:
                 tuner = attach(
                     model, replace(adapter, quantize=self.bits), self.name, trains=self.lora is not None
@@ -126,6 +145,29 @@ class Pretrained:
             _say_what_experts_miss(model, self.fast_paths, bool(quantized_layers(model)))
         use_fast_kernels(model)
         return model.eval()
+
+    def _shell(self, auto_class: Any) -> Any:
+        with explaining_load(self.name), torch.device("meta"):
+            model = auto_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
+        if self.generation_config is not None:
+            model.generation_config = self.generation_config
+        elif self.source is not None and (file := self.source.file("generation_config.json")):
+            model.generation_config = GenerationConfig.from_pretrained(file.parent)
+        model.fast_paths = FastPaths(enabled=False)
+        return model
+
+    def _as_begun(self, config: dict[str, Any]) -> dict[str, Any]:
+        before, now = set(self.begun_targets or ()), set(config["target_modules"])
+        # Targets that the user has named, and has since changed, are no choice of ours.
+        asked = (self.lora or {}).get("target_modules", [PEFTS_TARGETS])
+        if not before or before == now or (asked != [PEFTS_TARGETS] and set(asked) != before):
+            return config
+        names = ", ".join(sorted({name_in_block(name) or name for name in before ^ now})[:8])
+        self.fast_paths.say_once(
+            f"A new run would choose other LoRA targets, which differ in {names}. This one keeps its own.",
+            logging.WARNING,
+        )
+        return config | {"target_modules": sorted(before)}
 
     def set_attention(self, network: Any) -> Any:
         """After an actor's or a scorer's trials, which run on the CPU, where a flash kernel cannot."""
@@ -154,16 +196,19 @@ class Pretrained:
             else self.opened_base or _open_base(self.adapter, self.name, self.tokenizer)
         )
         given = holder.source and holder.source.model
+        config = deepcopy(self.config)  # loading a model changes it
+        if self.adapter is not None and hasattr(own := holder.config.get_text_config(), "vocab_size"):
+            config.get_text_config().vocab_size = own.vocab_size  # the adapter's may have grown
         merges = self.adapter is not None and self.lora is None  # which writes to every weight
         if self.mapped and given is None and self.bits is None and not merges:
             dtype = holder.stored_dtype
 
         def shell() -> Any:
             with torch.device("meta"):
-                return auto_class.from_config(self.config, trust_remote_code=self.trust_remote_code)
+                return auto_class.from_config(config, trust_remote_code=self.trust_remote_code)
 
         def read(**options: Any) -> tuple[Any, Any]:
-            options |= {"config": self.config, "dtype": dtype, "output_loading_info": True}
+            options |= {"config": config, "dtype": dtype, "output_loading_info": True}
             options["ignore_mismatched_sizes"] = lenient
             if given is not None:  # a copy, since the object itself may train
                 weights = {
@@ -202,7 +247,8 @@ class Pretrained:
 def _say_what_experts_miss(model: Any, said: FastPaths, quantized: bool) -> None:
     """transformers fuses a mixture's experts into one tensor, which is no linear layer to peft or bitsandbytes."""
     experts = [each for name, each in model.named_parameters() if each.dim() == 3 and "expert" in name]
-    if experts:
+    adapter = adapter_of(model)
+    if experts and (quantized or not (adapter and adapter.config.get("target_parameters"))):
         size = sum(each.numel() * each.element_size() for each in experts) / 1e9
         held = f"not quantised, and take {size:.1f} GB" if quantized else "frozen"
         said.say_once(
@@ -260,12 +306,15 @@ def _open_adapter(source: Source) -> Pretrained:
     if labels is not None:
         entries["id2label"] = {int(index): label for index, label in labels.items()}
         entries["label2id"] = {label: int(index) for index, label in labels.items()}
+    if not any("language_model." in key for key in adapter.weights):  # it was trained on the text model alone
+        config = text_only_config(config)
     config.update(entries)
     if own:
         tokenizer = AutoTokenizer.from_pretrained(source.location, config=config, **_options(source))
     return replace(
         base,
         name=source.location,
+        config=config,
         tokenizer=tokenizer,
         source=source,
         weights=None,

@@ -1,0 +1,89 @@
+"""The columns that belong to a prompt in any layout: a system prompt, earlier turns, tools and template options."""
+
+from dataclasses import replace
+from typing import Any
+
+from lit_rlhf.data.layouts.columns import Columns
+from lit_rlhf.data.layouts.paths import Path, find
+from lit_rlhf.data.messages import as_history, as_tools, from_json
+from lit_rlhf.data.rows import BadRow, Row, Skip
+from lit_rlhf.data.values import as_text, is_blank, parse_list, refuse
+from lit_rlhf.records import Example, Label, Message, Prompt
+from lit_rlhf.records.conversations import as_turns, conversation, template_kwargs
+
+_SYSTEM, _TOOLS, _KWARGS = (
+    ("system", "system_prompt", "system_message"),
+    ("tools", "functions"),
+    "chat_template_kwargs",
+)
+_MEDIA = ("images", "videos", "audios")
+CONTEXT_NAMES = frozenset((*_SYSTEM, "history", *_TOOLS, _KWARGS, *_MEDIA))
+
+
+def with_context(made: Any, row: Row, columns: Columns) -> Any:
+    """What a layout has made of a row, with the row's context in its prompt."""
+    if isinstance(made, list):
+        return [with_context(each, row, columns) for each in made]
+    if isinstance(made, Skip):
+        return made
+    if isinstance(made, Label) or made.response is not None:
+        for name in (name for name in _MEDIA if parse_list(dict.get(row, name))):
+            raise BadRow(
+                "holds media, without which the response makes no sense. Only text is trained on", name
+            )
+    prompt = _in_context(made.prompt, row, columns)
+    if isinstance(made, Example) and template_kwargs(prompt):  # one form, however the file spells them
+        own = {name: value for name, value in prompt_columns(prompt).items() if name in made.columns}
+        made = replace(made, columns=made.columns | own)
+    return replace(made, prompt=prompt)
+
+
+def prompt_columns(prompt: Prompt) -> Row:
+    """The columns that give a prompt's `template_kwargs`."""
+    kwargs = dict(template_kwargs(prompt))
+    columns = {"tools": kwargs.pop("tools", None), _KWARGS: kwargs}
+    return {name: value for name, value in columns.items() if value}
+
+
+def _in_context(prompt: Prompt, row: Row, columns: Columns) -> Prompt:
+    """A row that has one of these columns is a conversation even if the cell is empty, so that a file has one form."""
+    # Whoever names the prompt's columns has said all that is in it.
+    system = columns.system or [name for name in _SYSTEM if name in row and not columns.prompt]
+    history: list[Path] = list(columns.history)
+    # dict.get, as a column counts as used once it is read through the row.
+    if not (history or columns.prompt) and _holds_exchanges(dict.get(row, "history")):
+        history = ["history"]
+    kwargs = _template_kwargs(row)
+    if not (system or history or kwargs or _KWARGS in row):
+        return prompt
+    turns = as_turns(prompt)
+    opening = turns[:1] if turns[0]["role"] == "system" else []
+    turns = turns[len(opening) :]
+    for path in (path for path in system if not is_blank(find(row, path))):
+        text = as_text(find(row, path), path)
+        if opening and opening[0]["content"] != text:
+            raise BadRow("differs from the system message that the conversation has. Keep one", path)
+        opening = opening or [{"role": "system", "content": text}]
+    earlier: list[Message] = []
+    for path in (path for path in history if not is_blank(find(row, path))):
+        earlier = as_history(find(row, path), path)
+    if turns[: len(earlier)] == earlier:  # the prompt has them already
+        earlier = []
+    return conversation([*opening, *earlier, *turns], kwargs | template_kwargs(prompt))
+
+
+def _holds_exchanges(cell: Any) -> bool:
+    items = parse_list(cell)
+    return items is not None and all(
+        {"role", "from"} & item.keys() if isinstance(item, dict) else isinstance(item, list | tuple)
+        for item in items
+    )
+
+
+def _template_kwargs(row: Row) -> dict[str, Any]:
+    kwargs = {} if is_blank(given := row.get(_KWARGS)) else from_json(given, _KWARGS)
+    if not isinstance(kwargs, dict):
+        raise refuse(given, _KWARGS, 'a mapping, such as {"enable_thinking": false}')
+    kwargs = {name: value for name, value in kwargs.items() if value is not None}
+    name = next((name for name in _TOOLS if as_tools(dict.get(row, name), name)), None)
+    return kwargs | ({"tools": as_tools(row[name], name)} if name else {})

@@ -1,0 +1,144 @@
+"""Read conversations as transformers, OpenAI and ShareGPT write them, into the form that chat templates take."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from lit_rlhf.data.rows import BadRow, is_too_deep, with_plain_keys
+from lit_rlhf.data.rules import first_rules
+from lit_rlhf.data.values import as_list, as_text, is_blank, parse_list, refuse, shown, truth_of
+from lit_rlhf.records import Message
+from lit_rlhf.records.conversations import reply_of
+
+_FIRST_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = _FIRST_ROLES | dict.fromkeys(("chatgpt", "bing", "bard", "model"), "assistant")
+_ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_response"), "tool")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def role_of(turn: dict[str, Any]) -> str:
+    role = str(with_plain_keys(turn).get("role") or with_plain_keys(turn).get("from")).strip().lower()
+    return "assistant" if role == "function_call" else _ROLES.get(role, role)
+
+
+def as_response(value: Any, field: object) -> str:
+    """Text, or the assistant's turns with the tool results among them. A whole dialogue gives its last turn."""
+    if not isinstance(value, list | tuple | dict):
+        return as_text(value, field)
+    turns = as_messages([value] if isinstance(value, dict) else value, field)
+    if turns[-1]["role"] != "assistant":
+        raise BadRow(f"must end in the assistant's turn, not that of {shown(turns[-1]['role'])}", field)
+    return as_reply(turns if turns[0]["role"] == "assistant" else turns[-1:])
+
+
+def as_reply(turns: list[Message], text: str | None = None) -> str:
+    if first_rules():
+        return turns[-1]["content"] if text is None else text
+    return reply_of(turns, text)
+
+
+def as_messages(value: Any, field: object) -> list[Message]:
+    turns = parse_list(value)
+    if not (turns and all(isinstance(turn, dict) for turn in turns)):
+        raise refuse(value, field, "text, or a list of messages with role and content")
+    return [_as_message(turn, f"{field}[{position}]") for position, turn in enumerate(turns)]
+
+
+def as_dialogue(value: Any) -> list[Message] | None:
+    """The cell's messages, if they are a whole dialogue and not only a reply."""
+    with suppress(BadRow):
+        if isinstance(value, list | tuple) and (turns := as_messages(value, ""))[0]["role"] != "assistant":
+            return turns
+    return None
+
+
+def _as_message(turn: dict[str, Any], field: str) -> Message:
+    # Parquet gives every message every key, so an absent key and a null one are the same.
+    message = {key: value for key, value in with_plain_keys(turn).items() if value is not None}
+    role = as_text(message.pop("role", None) or message.pop("from", None), f"{field}.role").strip().lower()
+    content = message.pop("content") if "content" in message else message.pop("value", None)
+    if not first_rules():
+        if role == "function_call":
+            role, content, message["tool_calls"] = "assistant", "", content
+        role = _ROLES.get(role, role)
+        _tidy(message, field)
+        if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+            content = json.dumps(content, ensure_ascii=False)
+    if isinstance(content, list):
+        if not _are_parts(content):
+            raise BadRow("holds parts that are not text", f"{field}.content")
+        content = "".join(as_text(part.get("text"), f"{field}.content") for part in content)
+    elif content is None and "tool_calls" in message:
+        content = ""
+    return {"role": _FIRST_ROLES.get(role, role), "content": as_text(content, f"{field}.content"), **message}
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content
+    )
+
+
+def _tidy(message: dict[str, Any], field: str) -> None:
+    if calls := message.pop("tool_calls", None) or message.pop("function_call", None):
+        calls = from_json(calls, at := f"{field}.tool_calls")
+        message["tool_calls"] = [
+            _as_call(each, at) for each in (calls if isinstance(calls, list) else [calls])
+        ]
+    if "weight" in message:
+        if (trained := truth_of(message["weight"])) is None:
+            raise refuse(message["weight"], f"{field}.weight", "0 or 1")
+        message["weight"] = int(trained)
+
+
+def _as_call(call: Any, field: str) -> dict[str, Any]:
+    """Templates take the arguments as a mapping, and would quote OpenAI's JSON text a second time."""
+    call = _as_function(call, field)
+    arguments = call["function"].get("arguments")
+    arguments = {} if is_blank(arguments) else from_json(arguments, f"{field}.arguments")
+    if not isinstance(arguments, dict):
+        raise refuse(arguments, f"{field}.arguments", "a JSON object")
+    return call | {"function": call["function"] | {"arguments": arguments}}
+
+
+def _as_function(item: Any, field: str) -> dict[str, Any]:
+    """A call or a schema, which may come bare or wrapped as {"type": "function", "function": …}."""
+    if isinstance(item, dict):
+        item = {key: value for key, value in item.items() if value is not None}
+        if "function" not in item:
+            own = {key: item.pop(key) for key in ("type", "id") if key in item}
+            item = own | {"function": item}
+        if isinstance(item["function"], dict) and isinstance(item["function"].get("name"), str):
+            return {"type": "function"} | item
+    raise refuse(item, field, "a function with a name")
+
+
+def as_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
+    """None if the cell holds no schemas. A column may be called `tools` for other reasons."""
+    items = parse_list(value)
+    with suppress(BadRow):
+        items = items and [from_json(item, field) for item in items]
+    if not (items and all(isinstance(item, dict) for item in items)):
+        return None
+    return [_as_function(item, field) for item in items]
+
+
+def as_history(value: Any, field: object) -> list[Message]:
+    """Alpaca's earlier exchanges, [[question, answer], …], or else messages."""
+    items = as_list(value, field)
+    if items and isinstance(items[0], dict):
+        return as_messages(items, field)
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in items):
+        raise refuse(value, field, "a list of [question, answer] pairs")
+    turns = (turn for pair in items for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": as_text(text, field)} for role, text in turns]
+
+
+def from_json(value: Any, field: str) -> Any:
+    """A value, or the one that a text spells in JSON or, as pandas writes it, in Python."""
+    if not isinstance(value, str):
+        return value
+    items = parse_list(f"[{value}]")
+    if items is None or len(items) != 1 or is_too_deep(items):
+        raise refuse(value, field, "valid JSON")
+    return items[0]

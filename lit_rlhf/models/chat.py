@@ -1,0 +1,145 @@
+"""A model's chat template, which is the authority on the tokens of a conversation."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import lru_cache
+from itertools import groupby
+from typing import Any
+
+from lit_rlhf.common import UserError, one_line
+from lit_rlhf.models.dialects import TEMPLATE_ERRORS, in_dialect
+from lit_rlhf.models.text import text_ids, window
+from lit_rlhf.records import Message
+from lit_rlhf.records.conversations import is_prefill, template_kwargs, with_turns
+
+# Those of `apply_chat_template`'s own arguments that a run or a row must leave to us.
+RESERVED_KWARGS = frozenset(
+    (
+        "conversation",
+        "messages",
+        "chat_template",
+        "tokenize",
+        "add_generation_prompt",
+        "continue_final_message",
+    )
+) | {"return_tensors", "return_dict", "return_assistant_tokens_mask"}
+_OUR_KEYS = ("role", "content", "weight")
+_TRY = "model.chat_template can give it another."
+
+
+@dataclass
+class Clock:
+    """Some templates write today's date. A run keeps the day on which it began, so that its rows stay the same."""
+
+    now: datetime = field(default_factory=datetime.now)
+
+
+clock = Clock()
+
+
+@lru_cache(maxsize=32)
+def _dated(template: str, now: datetime) -> str:
+    return re.sub(
+        r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(now.strftime(call[2])), template
+    )
+
+
+@dataclass
+class ChatTemplate:
+    tokenizer: Any
+    kwargs: dict[str, Any] = field(default_factory=dict)  # the run's. A row's own win.
+    tokenizer_bos: bool = False  # as release 0.1 did, add the tokenizer's BOS where the template writes none
+    notices: dict[str, None] = field(default_factory=dict)  # of what the checked rows lose
+    _tried: set[tuple[Any, ...]] = field(default_factory=set)
+
+    def __bool__(self) -> bool:
+        return bool(self.tokenizer.chat_template)
+
+    def render(self, turns: list[Message], *, open_turn: bool) -> str:
+        return self.render_all([turns], open_turn=open_turn)[0]
+
+    def render_all(self, conversations: Sequence[list[Message]], *, open_turn: bool) -> list[str]:
+        """With `open_turn`, up to where the model writes: a new turn or, after a prefill, the rest of the last."""
+        texts: list[str] = []
+        for (own, continues), group in groupby(
+            conversations, lambda turns: (template_kwargs(turns), open_turn and is_prefill(turns))
+        ):
+            batch, kwargs = list(group), self.kwargs | own
+            if reserved := RESERVED_KWARGS & kwargs.keys():
+                raise UserError(f"chat_template_kwargs cannot set {min(reserved)}.")
+            source = self._source(kwargs)
+            try:
+                texts += self.tokenizer.apply_chat_template(
+                    [in_dialect(turns, source) for turns in batch],
+                    chat_template=_dated(source, clock.now),
+                    tokenize=False,
+                    add_generation_prompt=open_turn and not continues,
+                    continue_final_message=continues,
+                    **kwargs,
+                )
+            except TEMPLATE_ERRORS as error:
+                roles = one_line(", ".join(message["role"] for message in batch[0]), 120)
+                raise UserError(
+                    f"The model's chat template refuses a conversation of {roles}: {one_line(str(error), 200)}"
+                ) from error
+        return texts
+
+    def _source(self, kwargs: dict[str, Any]) -> str:
+        return self.tokenizer.get_chat_template(None, kwargs.get("tools"))
+
+    def ids(self, turns: list[Message], *, open_turn: bool, limit: int | None = None) -> list[int]:
+        """Far past `limit` they may break off."""
+        return self.tokenize(window(self.tokenizer, self.render(turns, open_turn=open_turn), limit))
+
+    def tokenize(self, rendered: str) -> list[int]:
+        ids, bos = text_ids(self.tokenizer, rendered, special=False), [self.tokenizer.bos_token_id]
+        lacks_bos = self.tokenizer_bos and ids[:1] != bos and text_ids(self.tokenizer, "")[:1] == bos
+        return bos + ids if lacks_bos else ids
+
+    def notice(self, text: str) -> None:
+        self.notices[text] = None
+
+    def note_losses(self, turns: list[Message], *, open_turn: bool) -> None:
+        """Notice each role, key and argument that the template ignores. Each is tried on the first row that has it."""
+        kwargs = self.kwargs | template_kwargs(turns)
+        for name in kwargs:
+            if self._is_new(name) and not (
+                self and re.search(rf"\b{re.escape(name)}\b", self._source(kwargs))
+            ):
+                self._lost(f"the argument {name}")
+        for index, turn in enumerate(turns):
+            role, is_last = turn["role"], index + 1 == len(turns)
+            for key in turn:
+                if key in ("role", "weight") or not turn[key] or not self._is_new(role, key, is_last):
+                    continue
+                if self.ignores(turns, index, key, open_turn=open_turn):
+                    place = (
+                        "" if role != "assistant" or key == "content" else "last " if is_last else "earlier "
+                    )
+                    self._lost(f"the {key} of {place}{role} messages")
+
+    def ignores(self, turns: list[Message], index: int, key: str, *, open_turn: bool) -> bool:
+        if not self:
+            return key not in _OUR_KEYS
+        changed = {name: value for name, value in turns[index].items() if name != key}
+        changed |= {"content": "@other@"} if key == "content" else {}
+        try:
+            without = self.render(
+                with_turns(turns, [*turns[:index], changed, *turns[index + 1 :]]), open_turn=open_turn
+            )
+        except UserError:
+            return False
+        return without == self.render(turns, open_turn=open_turn)
+
+    def _is_new(self, *feature: Any) -> bool:
+        is_new = feature not in self._tried
+        self._tried.add(feature)
+        return is_new
+
+    def _lost(self, what: str) -> None:
+        cause = "The chat template ignores" if self else "The model has no chat template, and so does not see"
+        self.notice(
+            f"{cause} {one_line(what, 100)}. {_TRY if self else 'model.chat_template can give it one.'}"
+        )

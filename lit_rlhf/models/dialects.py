@@ -1,0 +1,71 @@
+"""Chat templates that take messages in another form: content as a list of parts, or a call's arguments as JSON text."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from lit_rlhf.records import Message
+
+TEMPLATE_ERRORS = (TemplateError, TypeError, LookupError, ValueError, AttributeError)
+
+# Messages with which to find out how a template behaves.
+QUESTION = {"role": "user", "content": "?"}
+ANSWER = {"role": "assistant", "content": "@answer@"}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "F.",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": "X."}}},
+    },
+}
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [
+        {"type": "function", "id": "call00000", "function": {"name": "f", "arguments": {"x": "@answer@"}}}
+    ],
+}
+RESULT = {"role": "tool", "name": "f", "tool_call_id": "call00000", "content": "@next@"}
+
+
+def in_dialect(turns: list[Message], template: str) -> list[Message]:
+    for convert in _conversions(template):
+        turns = list(map(convert, turns))
+    return turns
+
+
+def _with_parts(turn: Message) -> Message:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+
+
+def _with_json_arguments(turn: Message) -> Message:
+    def converted(function: dict[str, Any]) -> dict[str, Any]:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": converted(call["function"])} for call in turn.get("tool_calls", ())]
+    return turn | {"tool_calls": calls} if calls else turn
+
+
+@lru_cache(maxsize=32)
+def _conversions(template: str) -> list[Callable[[Message], Message]]:
+    """Those without which the template would not show an answer."""
+
+    def shows(*turns: Message) -> bool:
+        with suppress(*TEMPLATE_ERRORS):
+            texts, _ = render_jinja_template(
+                [list(turns)], chat_template=template, bos_token="", eos_token=""
+            )
+            return "@answer@" in texts[0]
+        return False
+
+    return [
+        convert
+        for convert, turn in ((_with_parts, ANSWER), (_with_json_arguments, CALL))
+        if not shows(QUESTION, turn) and shows(convert(QUESTION), convert(turn))
+    ]
