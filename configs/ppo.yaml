@@ -19,6 +19,7 @@ model:
       reads: joined # the prompt and the response as one text
   max_prompt_tokens: 64
   max_new_tokens: 16
+  open_ended: true # a continuation is meant to run into that limit
   num_samples: 4 # responses per prompt
   leave_one_out: true # judge each against the other three, so that an easy prompt earns nothing
   kl_coef: 0.025 # reward lost per nat of drift from the starting model; higher keeps the text closer

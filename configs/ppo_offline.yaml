@@ -18,6 +18,7 @@ model:
       label: POSITIVE
   max_prompt_tokens: 64
   max_new_tokens: 24
+  open_ended: true # a continuation may run into that limit
   epochs: 2 # passes per period. Each period starts from fresh log-probabilities and values, and is saved
   kl_coef: 0.02
   lr: 2.0e-5

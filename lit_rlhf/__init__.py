@@ -8,6 +8,8 @@ from lit_rlhf.common import UserError, forwards
 if TYPE_CHECKING:
     from lit_rlhf.data.labels import LabelDataModule
     from lit_rlhf.data.prompts import PromptDataModule
+    from lit_rlhf.modules.dpo import DPOPolicy
+    from lit_rlhf.modules.grpo import GRPOPolicy
     from lit_rlhf.modules.policy import Policy
     from lit_rlhf.modules.ppo import PPOPolicy
     from lit_rlhf.modules.reward_model import RewardModel
@@ -16,7 +18,9 @@ if TYPE_CHECKING:
     from lit_rlhf.training.plugins import FSDP2Strategy
 
 __all__ = [
+    "DPOPolicy",
     "FSDP2Strategy",
+    "GRPOPolicy",
     "LabelDataModule",
     "PPOPolicy",
     "Policy",
@@ -31,7 +35,9 @@ forwards.install()
 
 # Imported on first use: torch and Lightning take seconds, which `--help` and `inspect` should not pay.
 _HOMES = {
+    "DPOPolicy": "modules.dpo",
     "FSDP2Strategy": "training.plugins",
+    "GRPOPolicy": "modules.grpo",
     "LabelDataModule": "data.labels",
     "PPOPolicy": "modules.ppo",
     "Policy": "modules.policy",

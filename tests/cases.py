@@ -50,6 +50,25 @@ CASES = {
         {**_PPO, "lora": True, "critic": "separate", "rewards": _STEERED_REWARDS},
         _steering("bandit_weighted")[:1],
     ),
+    "grpo-steered": (
+        "GRPOPolicy",
+        "llama",
+        {**_SCST, "rewards": _STEERED_REWARDS, "epochs": 2, "minibatches": 2, "eval_samples": 2},
+        _steering("bandit_weighted"),
+    ),
+    "grpo-dynamic": (
+        "GRPOPolicy",
+        "t5",
+        {
+            "rewards": _REWARDS[0],
+            "max_new_tokens": 5,
+            "num_samples": 3,
+            "dynamic_sampling": True,
+            "lora": True,
+        },
+        [],
+    ),
+    "dpo": ("DPOPolicy", "llama", {"rewards": _REWARDS, "max_new_tokens": 6, "sft_coef": 0.1}, []),
     "supervised": ("SupervisedPolicy", "gpt2", {"max_new_tokens": 5}, []),
     "reward-encoder": ("RewardModel", "bert", {"normalize_samples": 8, "normalize_check": True}, []),
     "reward-decoder": ("RewardModel", "gpt2", {"normalize_samples": 8}, []),
@@ -63,7 +82,7 @@ def config_of(case, model):
     pretrained = (
         tiny.save_adapter("tuned", model(kind), target_modules=["v_proj"]) if adapted else model(kind)
     )
-    rows = tiny.labels(14) if module == "RewardModel" else tiny.demonstrations(14)
+    rows = tiny.labels(14) if module in ("RewardModel", "DPOPolicy") else tiny.demonstrations(14)
     return {
         "module": module,
         "val_every": 2,

@@ -23,8 +23,9 @@ An option has one name in Python, in a config and as a flag: `PPOPolicy(lr=1e-5)
 """
 MODULE_GROUPS = {
     "Every module": surface.MODULES,
-    "PPOPolicy, SCSTPolicy and SupervisedPolicy": surface.MODULES[:3],
-    "PPOPolicy and SCSTPolicy": surface.MODULES[:2],
+    "Every policy": surface.MODULES[:5],
+    "Policies with rewards or a reference": surface.MODULES[:4],
+    "Policies that sample": surface.MODULES[:3],
     **{name: (name,) for name in surface.MODULES},
 }
 DATA_GROUPS = {

@@ -13,7 +13,7 @@ from unittest import mock
 from lit_rlhf import cli
 
 PACKAGES = ("lit_rlhf", "lit_rlhf.callbacks", "lit_rlhf.rewards")
-MODULES = ("PPOPolicy", "SCSTPolicy", "SupervisedPolicy", "RewardModel")
+MODULES = ("GRPOPolicy", "PPOPolicy", "SCSTPolicy", "DPOPolicy", "SupervisedPolicy", "RewardModel")
 TRAINING_COMMANDS = ("fit", "validate", "test")
 REQUIRED = inspect.Parameter.empty
 

@@ -33,6 +33,9 @@ def test_the_page_of_options_is_current():
 @pytest.mark.parametrize(
     "case",
     [
+        "grpo-steered",
+        "grpo-dynamic",
+        "dpo",
         "ppo-critic",
         "ppo-selector",
         "ppo-offline",

@@ -48,6 +48,8 @@ _STEERING = [
 CASES = {
     "ppo": ("PPOPolicy", "gpt2", {**_POLICY, "epochs": 2, "kl_target": 1.0, "kl_horizon": 20}, []),
     "scst": ("SCSTPolicy", "t5", {**_POLICY, "num_samples": 3}, _STEERING),
+    "grpo": ("GRPOPolicy", "gpt2", {**_POLICY, "num_samples": 3, "epochs": 2}, _STEERING),
+    "dpo": ("DPOPolicy", "gpt2", {"max_new_tokens": 6}, []),
     "supervised": ("SupervisedPolicy", "bert", {}, []),
     "reward": ("RewardModel", "bert", {"normalize_samples": 8}, []),
     "lora": ("SCSTPolicy", "gpt2", {**_POLICY, "num_samples": 3, "lora": {"r": 2}}, []),
@@ -106,7 +108,7 @@ def relative(value, folder):
 
 def record(name, target):
     module, kind, options, callbacks = CASES[name]
-    data = "labels.jsonl" if module == "RewardModel" else "demonstrations.jsonl"
+    data = "labels.jsonl" if module in ("RewardModel", "DPOPolicy") else "demonstrations.jsonl"
     if not (target / kind).exists():
         tiny.save_model(target / kind, kind, **MODELS[kind])
     if not (target / data).exists():

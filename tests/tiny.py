@@ -38,6 +38,7 @@ CONFIGS = {
         "final_logit_softcapping": 2.0,
     },
     "mistral": {**_SIZES, **_WIDE, "num_key_value_heads": 1, "sliding_window": 4},
+    "mixtral": {**_SIZES, **_WIDE, "num_key_value_heads": 1, "num_local_experts": 4},
     "cohere": {**_SIZES, **_WIDE, "num_key_value_heads": 1, "logit_scale": 0.5},
     "opt": {
         "hidden_size": 16,

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 from benchmarks.gpu.models import even_share, prompts_of
-from lit_rlhf import PPOPolicy, PromptDataModule, SCSTPolicy
+from lit_rlhf import DPOPolicy, GRPOPolicy, LabelDataModule, PPOPolicy, PromptDataModule, SCSTPolicy
 from lit_rlhf.callbacks import ReportCallback, RunFolder
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.families import load_actor
@@ -53,6 +53,10 @@ def _fit(
     data = PromptDataModule(
         prompts_of(steps * machine.prompts, machine.prompt_tokens), batch_size=machine.prompts, val_size=0
     )
+    if isinstance(module, DPOPolicy):
+        texts = [f" {each}" for each in prompts_of(2, machine.new_tokens - 1)]
+        pairs = [{"prompt": each, "chosen": texts[0], "rejected": texts[1]} for each in data.sources["train"]]
+        data = LabelDataModule(pairs, batch_size=machine.prompts, val_size=0)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(
         accelerator=machine.device,
@@ -199,11 +203,28 @@ def speed(machine: Machine) -> Finding:
     return f"{ours:.2f} s an iteration; plain transformers {plain:.2f} s ({plain / ours:.1f}×)", passes
 
 
+def grpo(machine: Machine) -> Finding:
+    """Before the first update the policy is the reference, whatever the rounding, and the second update has moved."""
+    options = {"kl_coef": _KL_COEF, "epochs": 2, "lr": 1e-4, "max_new_tokens": machine.new_tokens}
+    (step,) = _fit(machine, GRPOPolicy(machine.model, rewards=even_share, lora=True, **options), 1)
+    kl = step["train/kl"] / step["train/length"]
+    found = f"KL at the start: {kl:.1e} nats a token; {step['time/step']:.1f} s for two updates"
+    return found, abs(kl) < 0.01 and step["train/approx_kl"] > 0
+
+
+def dpo(machine: Machine) -> Finding:
+    module = DPOPolicy(machine.model, lora=True, lr=1e-3, max_new_tokens=machine.new_tokens)
+    first, *_, last = (step["train/loss"] for step in _fit(machine, module, 4))
+    return f"loss from {first:.3f} (log 2 is 0.693) to {last:.3f}", abs(first - 0.693) < 0.05 and last < first
+
+
 CHECKS: dict[str, Callable[[Machine], Finding]] = {
     "Sampler in bf16": sampler,
     "Resume": resume,
     "Memory, whole": memory,
     "Memory, LoRA": lambda machine: memory(machine, lora=True),
+    "GRPO": grpo,
+    "DPO": dpo,
     "Speed": speed,
     "GPU tests": gpu_tests,
 }

@@ -37,8 +37,8 @@ def scored_alike(stored: dict[str, Any], module: Tunable) -> bool:
 
 def require_policy(callback: Callback, module: Tunable) -> None:
     require(
-        hasattr(module, "controls"),
-        f"{type(callback).__name__} needs a policy that learns from rewards (PPOPolicy or SCSTPolicy), and "
+        hasattr(module, "controls") and getattr(module, "is_steerable", True),
+        f"{type(callback).__name__} needs a policy that learns from rewards (GRPO, PPO or SCST), and "
         f"cannot work with {type(module).__name__}. Remove it from trainer.callbacks.",
     )
 

@@ -1,6 +1,7 @@
 """What a person reads of a run: how it starts, a line per validation, and a summary at the end."""
 
 import logging
+import re
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +18,7 @@ from lit_rlhf.common import (
     printable,
 )
 from lit_rlhf.records import Evaluation, Prompt, Report
-from lit_rlhf.run import runs
+from lit_rlhf.run import diagnosis, runs
 
 log = logging.getLogger("lit_rlhf")
 
@@ -49,6 +50,18 @@ def metrics_line(metrics: dict[str, float]) -> str:
     return "  ".join(f"{printable(name)} {round(value, 3) + 0.0:.3f}" for name, value in metrics.items())
 
 
+def _pass_line(metrics: dict[str, float]) -> str:
+    def interval(name: str) -> str:
+        return (
+            f" ({metrics[f'{name}_low']:.2f} to {metrics[f'{name}_high']:.2f})"
+            if f"{name}_low" in metrics
+            else ""
+        )
+
+    names = [name for name in metrics if re.fullmatch(r"pass@\d+", name)]
+    return "".join(f"  {name} {metrics[name]:.3f}{interval(name)}" for name in names)
+
+
 def _prompt_line(prompt: Prompt) -> str:
     """A conversation is shown by its last turn, which is what the response answers."""
     return one_line(prompt if isinstance(prompt, str) else str(prompt[-1]["content"]))
@@ -60,7 +73,8 @@ def _summary(evaluation: Evaluation) -> dict[str, Any]:
     rewards = {
         name.removeprefix("reward/"): value for name, value in metrics.items() if name.startswith("reward/")
     }
-    answers = evaluation.samples[:_SHOWN_SAMPLES] if "length" in metrics else []
+    firsts = {sample.group: sample for sample in reversed(evaluation.samples)}
+    answers = [firsts[group] for group in sorted(firsts)[:_SHOWN_SAMPLES]] if "length" in metrics else []
     return {
         "metrics": headline(metrics) | (rewards if len(rewards) > 1 else {}),
         "samples": [[_prompt_line(each.prompt), one_line(each.response)] for each in answers],
@@ -102,6 +116,7 @@ class Summary(ReportCallback):
         self._summaries: dict[str, Any] = {}  # "first", and "best" with its step and score
         self._printer: _Printer | None = None
         self._warned: set[str] = set()
+        self._history: dict[str, list[float]] = {}
 
     @property
     def state_key(self) -> str:
@@ -149,10 +164,23 @@ class Summary(ReportCallback):
             return
         if report.validation is not None:
             log.info(f"step {report.step} validation: {metrics_line(summary['metrics'])}")
+            if passes := _pass_line(report.validation.metrics):
+                log.info(passes)
+        self._diagnose(report)
         for name, consequence in _TRUNCATIONS.items():  # once each, as the counts are in every step's metrics
             if report.metrics.get(f"train/{name}") and name not in self._warned:
                 self._warned.add(name)
                 log.warning(f"{consequence} train/{name} counts them.")
+
+    def _diagnose(self, report: Report) -> None:
+        for name in (name for name in report.metrics if name.startswith(diagnosis.METRICS)):
+            values = self._history.setdefault(name, [])
+            values.append(report.metrics[name])
+            del values[diagnosis.WINDOW : -diagnosis.WINDOW]
+        for fault, words in diagnosis.diagnose(self._history, is_over=report.final).items():
+            if fault not in self._warned:
+                self._warned.add(fault)
+                log.warning(f"Warning: {words}")
 
     def on_fit_end(self, trainer: Trainer, pl_module: Tunable) -> None:
         if self._printer is None:

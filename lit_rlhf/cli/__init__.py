@@ -15,6 +15,7 @@ COMMANDS = {
     "fit": ("training.command", "Train with a config: fit --config ppo"),
     "validate": ("training.command", "Score a model or checkpoint on the validation rows"),
     "test": ("training.command", "Score a model or checkpoint on the test rows"),
+    "compare": ("compare", "Compare two tested runs row by row, by a paired test"),
     "generate": ("generate", "Write responses to prompts"),
     "score": ("score", "Score prompt and response rows with a reward model"),
     "label": ("label", "Sample responses and record the best of each set"),

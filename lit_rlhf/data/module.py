@@ -120,7 +120,7 @@ class SplitDataModule(LightningDataModule, ABC):
         readings, changes = self._read_as_begun(resumed["identity"] if resumed else None)
         self._readings = list(readings.values())
         self.summaries = [reading.summary() for reading in readings.values()]
-        rewards = bool(getattr(module, "has_rewards", True))
+        rewards = readings["train"].noun != "label" and getattr(module, "has_rewards", True)
         self.notices = changes + [
             line for each in readings.values() for line in each.notices(rewards=rewards)
         ]

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 Baseline = Literal["greedy", "mean", "leave_one_out"]
+ScaleRewards = Literal["group", "batch", "none"]
 
 
 def token_rewards(scores: Tensor, log_ratio: Tensor, mask: Tensor, kl_coef: float) -> Tensor:
@@ -61,6 +62,20 @@ def group_advantages(
         spread = _nanstd(torch.nn.functional.pad(advantages, (0, 1)) if baseline == "greedy" else offsets)
         advantages = advantages / torch.where(spread > 1e-8, spread, 1)
     return advantages.nan_to_num(0.0)
+
+
+def group_relative_advantages(rewards: Tensor, scale: ScaleRewards) -> Tensor:
+    """GRPO's (r − the group's mean) / (std + 1e-4) (Shao et al. 2024): rewards [P, k] give [P, k].
+
+    The sample standard deviation is the `group`'s, or that of the whole `batch`'s raw rewards. With `none` nothing
+    divides (Liu et al. 2025). A reward of NaN is missing: it counts in no statistic, and gets 0.
+    """
+    advantages = group_advantages(rewards, "mean")
+    if scale == "none":
+        return advantages
+    return (advantages / (_nanstd(rewards if scale == "group" else rewards.view(1, -1)) + 1e-4)).nan_to_num(
+        0.0
+    )
 
 
 def _nanstd(values: Tensor) -> Tensor:

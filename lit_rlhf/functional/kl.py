@@ -15,6 +15,11 @@ def approximate_kl(logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
     return torch.expm1(log_ratio) - log_ratio
 
 
+def k3_kl(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The k3 estimate e^d − d − 1 per token, with d = log π_ref − log π, whose mean under π is KL(π ‖ π_ref)."""
+    return approximate_kl(reference_logprobs, logprobs)
+
+
 def adapted_kl_coef(kl_coef: float, kl: float, target: float, responses: int, horizon: int) -> float:
     """Adaptive KL: β (1 + clip(KL / target − 1, ±0.2) × responses / horizon) (Ziegler et al. 2019, section 2.2)."""
     error = min(max(kl / target - 1, -0.2), 0.2)

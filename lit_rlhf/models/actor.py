@@ -23,7 +23,7 @@ from lit_rlhf.functional.padding import places_in, spread
 from lit_rlhf.models.chat import ChatTemplate
 from lit_rlhf.models.text import Embeddable, Side, shortened, text_ids
 from lit_rlhf.records import Prompt, transcript
-from lit_rlhf.records.conversations import is_prefill, messages_of, with_turns
+from lit_rlhf.records.conversations import answered, is_prefill, messages_of, with_turns
 from lit_rlhf.records.rollout import ActorOutput, Rollout, TokenizedPrompt
 
 DEFAULT_PROMPT_TOKENS = 512
@@ -176,6 +176,16 @@ class Actor(nn.Module, ABC):
             self.template.render_all(conversations, open_turn=True)
         for turns in conversations:
             self.template.note_losses(turns, open_turn=True)
+
+    def require_apart(self, prompts: Sequence[Prompt], responses: Sequence[Sequence[str]]) -> None:
+        """Raise if the chat template would make one prompt's responses the same."""
+        for prompt, own in zip(map(self._templated, prompts), responses, strict=True):
+            wholes = (
+                [answered(prompt, each) for each in own]
+                if self.template and not isinstance(prompt, str)
+                else []
+            )
+            self.template.require_apart(own, wholes)
 
     def _check_responses(self, prompts: Sequence[Prompt], responses: Sequence[str]) -> None:
         """For responses that are learned as plain text."""

@@ -8,11 +8,11 @@ from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
-from lit_rlhf.common import UserError, one_line
+from lit_rlhf.common import UserError, one_line, require
 from lit_rlhf.models.dialects import TEMPLATE_ERRORS, in_dialect
 from lit_rlhf.models.text import text_ids, window
 from lit_rlhf.records import Message
-from lit_rlhf.records.conversations import is_prefill, template_kwargs, with_turns
+from lit_rlhf.records.conversations import is_prefill, messages_of, template_kwargs, with_turns
 
 # Those of `apply_chat_template`'s own arguments that a run or a row must leave to us.
 RESERVED_KWARGS = frozenset(
@@ -97,6 +97,20 @@ class ChatTemplate:
         ids, bos = text_ids(self.tokenizer, rendered, special=False), [self.tokenizer.bos_token_id]
         lacks_bos = self.tokenizer_bos and ids[:1] != bos and text_ids(self.tokenizer, "")[:1] == bos
         return bos + ids if lacks_bos else ids
+
+    def require_apart(self, responses: Sequence[str], wholes: Sequence[list[Message]]) -> None:
+        """Raise if a label's responses differ and would be read alike: as `wholes` or, with none, as plain text."""
+        texts = self.render_all(wholes, open_turn=False) if wholes else responses
+        meant = {
+            repr([turn | {"content": turn["content"].strip()} for turn in messages_of(each)])
+            for each in responses
+        }
+        require(
+            len(set(texts)) > 1 or len(meant) == 1,
+            "The responses differ only in reasoning or tool calls, which "
+            + ("the chat template strips" if wholes else "are not read without a chat template")
+            + ", so the model would see the same text twice. Give model.chat_template one that keeps them",
+        )
 
     def notice(self, text: str) -> None:
         self.notices[text] = None

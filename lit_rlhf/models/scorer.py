@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
-from lit_rlhf.common import Count, UserError, check_options, require
+from lit_rlhf.common import Count, UserError, check_options
 from lit_rlhf.fast.head import trunk_of
 from lit_rlhf.fast.packing import Packer
 from lit_rlhf.fast.passes import in_passes
@@ -25,7 +25,7 @@ from lit_rlhf.models.loading.quiet import quiet_transformers
 from lit_rlhf.models.sharding import is_sharded
 from lit_rlhf.models.text import Embeddable, cut_text, reading_limit, shortened, text_ids, window
 from lit_rlhf.records import Message, Prompt, Reply, join, transcript
-from lit_rlhf.records.conversations import answered, as_turns, messages_of
+from lit_rlhf.records.conversations import answered, as_turns
 
 Reads = Literal["response", "joined", "pair", "chat"]
 
@@ -99,13 +99,7 @@ class Scorer(nn.Module):
         self.embeddable.check([*prompts, *responses])
         for prompt, own in zip(prompts, responses, strict=True):
             wholes = [turns for response in own if (turns := self._conversation(prompt, response))]
-            texts = self.template.render_all(wholes, open_turn=False) if wholes else own
-            require(
-                len(set(texts)) > 1 or len({repr(_stripped(each)) for each in own}) == 1,
-                "The responses differ only in reasoning or tool calls, which "
-                + ("the chat template strips" if wholes else "are not read without a chat template")
-                + ", so the model would see the same text twice. Give model.chat_template one that keeps them",
-            )
+            self.template.require_apart(own, wholes)
             for turns in wholes:
                 self.template.note_losses(turns, open_turn=False)
             if not wholes and not self.template:
@@ -198,10 +192,6 @@ class Scorer(nn.Module):
             for prompt, response in zip(prompts, responses, strict=True)
         ]
         return self(rows, held_whole=True).cpu() * self.settings.gain + self.settings.bias
-
-
-def _stripped(response: str) -> Any:
-    return [turn | {"content": turn["content"].strip()} for turn in messages_of(response)]
 
 
 def load_scorer(

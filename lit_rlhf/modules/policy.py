@@ -19,8 +19,9 @@ from lit_rlhf.records import Batch, Controls, Evaluation, Example
 from lit_rlhf.records.rollout import Rollout, Scores
 from lit_rlhf.rewards.mix import Mix
 from lit_rlhf.rewards.reward import Reward, to_spec
+from lit_rlhf.rewards.statistics import with_intervals
 from lit_rlhf.rollouts.sampler import LocalSampler
-from lit_rlhf.rollouts.summary import reward_metrics, samples_of
+from lit_rlhf.rollouts.summary import health_metrics, pass_figures, reward_metrics, samples_of
 from lit_rlhf.training.kl_controller import KLController
 
 
@@ -30,7 +31,7 @@ def Scored(rollout: Rollout, scores: Scores, rewards: Tensor, reference_logprobs
 
 
 class Policy(TuningModule):
-    has_rewards = True
+    has_rewards = is_steerable = needs_old_logprobs = True
     controls: Controls = delegated("collector.controls")
     kl_coef: float = delegated("kl_controller.coef")
     reference: Actor | SharedReference | None = delegated("collector.reference")
@@ -50,6 +51,10 @@ class Policy(TuningModule):
         temperature: Positive = 1.0,
         num_samples: Count = 1,
         val_greedy: bool = False,
+        eval_samples: Count = 1,
+        pass_reward: str | None = None,
+        pass_score: float = 1.0,
+        open_ended: bool = False,
         recompute_logprobs: bool | None = None,
         shard_reference: bool = True,
         **kwargs: Any,
@@ -69,6 +74,10 @@ class Policy(TuningModule):
             temperature: Of the sampling, and of every log-probability.
             num_samples: Responses per prompt.
             val_greedy: Validate and test on greedy responses, not on samples.
+            eval_samples: Responses per held-out prompt. Above 1, validation and the test give pass@k.
+            pass_reward: The name of the reward that says whether a response passes. Default: the first.
+            pass_score: The least score of it that passes.
+            open_ended: Responses continue a text, and are meant to run into max_new_tokens. No warning says so then.
             recompute_logprobs: Take the old log-probabilities from a full pass. Default: below 32 bits.
             shard_reference: Under FSDP, shard the reference too.
         """
@@ -81,6 +90,10 @@ class Policy(TuningModule):
         require(
             reference is not False or kl_coef == 0,
             "reference false leaves no KL to penalise. Set kl_coef to 0.",
+        )
+        require(
+            eval_samples == 1 or not val_greedy,
+            "val_greedy has one answer a prompt, so eval_samples must be 1.",
         )
         if not isinstance(reference, bool | None):
             reference = self.sources.name_of(reference, "reference")
@@ -95,19 +108,24 @@ class Policy(TuningModule):
         self.controls = Controls(temperature, ())
         self.kl_controller = KLController(kl_coef, kl_target, kl_horizon)
         self.temperature, self.num_samples, self.val_greedy = temperature, num_samples, val_greedy
+        self.eval_samples, self.pass_reward, self.pass_score = eval_samples, pass_reward, pass_score
+        self.open_ended = open_ended
         self.recompute_logprobs, self.shard_reference = recompute_logprobs, shard_reference
 
     # The shared steps of an iteration
 
-    def roll_out(self, batch: Batch, *, with_greedy: bool = False) -> Rollout:
-        """`num_samples` responses to each prompt, each group followed by the greedy one if asked."""
+    def roll_out(self, batch: Batch, *, with_greedy: bool = False, first_row: int = 0) -> Rollout:
+        """`num_samples` responses to each prompt, each group followed by the greedy one if asked.
+
+        A step that samples again gives `first_row`, the prompts that it has had, and so gets other draws.
+        """
         seeds = [
             [
                 derive_seed(self.seed, "sample", self.report.step, row, draw)
                 for draw in range(self.num_samples)
             ]
             + [None] * with_greedy
-            for row in range(len(batch))
+            for row in range(first_row, first_row + len(batch))
         ]
         with self.phase("generate"):
             return self.collector.sample(batch.records, seeds, self.controls.temperature)
@@ -129,6 +147,7 @@ class Policy(TuningModule):
         sampled = scored.select([row for row, sample in enumerate(samples) if not sample.greedy])
         metrics = self._measure(sampled, self.num_samples)
         self.report.metrics["train/missing"] = metrics.pop("missing")
+        self.report.metrics |= health_metrics(sampled, self.num_samples, may_run_on=self.open_ended)
         self.record({name: value for name, value in metrics.items() if "/" not in name})
         self.record({"kl_coef": self.kl_coef, "temperature": self.controls.temperature})
         self.report.metrics |= {name: value for name, value in metrics.items() if "/" in name}
@@ -143,20 +162,30 @@ class Policy(TuningModule):
 
     def _evaluate(self, records: Sequence[Example], split: str) -> Evaluation:
         """Under the configured temperature, weights and β, so that a callback's move never looks like progress."""
-        collector = self.collector
+        collector, count = self.collector, self.eval_samples
+        draws = [(), *((draw,) for draw in range(1, count))]
         seeds = [
-            [None if self.val_greedy else derive_seed(self.seed, split, row)] for row in range(len(records))
+            [None if self.val_greedy else derive_seed(self.seed, split, row, *draw) for draw in draws]
+            for row in range(len(records))
         ]
         rollout = collector.sample(records, seeds, self.temperature)
         rollout = collector.with_scores(
             rollout, collector.reward_scores(records, rollout), collector.reward_set.weights
         )
         rollout = replace(rollout, reference_logprobs=collector.reference_logprobs(rollout, self.temperature))
-        metrics = self._measure(rollout, 1)
+        metrics = self._measure(rollout, count)
         score = metrics.get("reward", math.nan) - self.kl_controller.initial * metrics.get("kl", 0.0)
-        return Evaluation(
-            {"score": score, **metrics}, samples_of(records, rollout, greedy_last=self.val_greedy)
+        figures = pass_figures(rollout, count, self._pass_column(), self.pass_score) if count > 1 else []
+        samples = samples_of(records, rollout, greedy_last=self.val_greedy)
+        return Evaluation({"score": score, **metrics, **with_intervals(figures)}, samples, figures)
+
+    def _pass_column(self) -> int:
+        names = self.collector.reward_set.names
+        require(
+            self.pass_reward in (None, *names),
+            f"pass_reward names {self.pass_reward}, but the rewards are {', '.join(names)}.",
         )
+        return names.index(self.pass_reward or names[0])
 
     # Loading
 
@@ -166,18 +195,31 @@ class Policy(TuningModule):
             self.kl_controller.target is None or responses < 5 * horizon,
             f"kl_horizon {horizon} is too short for {responses} responses an iteration: β could turn negative.",
         )
-        reward_set = self.collector.reward_set
-        reward_set.use_columns(self.data.column_names)
-        if len(self.controls.weights) != len(self.rewards):
-            self.controls = replace(self.controls, weights=reward_set.weights)
         for name in (self.pretrained, self.reference_name or self.pretrained):
             self.sources.resolve(name)
-        reward_set.load(self.sources, self.ranks.device)
+        if self.has_rewards:
+            self._prepare_rewards()
         super()._prepare()
         if self.reference_name is not None and self.reference is None:
             shards = self.loader.held["mapped"] and self.shard_reference
             pretrained = self.loader.open(self.reference_name, mapped=shards)
             self.collector.reference = load_reference(pretrained, self.actor, self.dtypes.frozen)
+
+    def _prepare_rewards(self) -> None:
+        reward_set = self.collector.reward_set
+        reward_set.use_columns(getattr(self.data, "column_names", ()))
+        self._pass_column()
+        if len(self.controls.weights) != len(self.rewards):
+            self.controls = replace(self.controls, weights=reward_set.weights)
+        reward_set.load(self.sources, self.ranks.device)
+
+    def _require_responses_for(self, minibatches: int) -> None:
+        responses = self.data.batch_size * self.num_samples
+        require(
+            minibatches <= responses,
+            f"minibatches is {minibatches}, but an iteration has only {responses} responses "
+            "(data.batch_size × num_samples).",
+        )
 
     def _check_rows(self, records: Sequence[Any]) -> None:
         super()._check_rows(records)
@@ -204,7 +246,9 @@ class Policy(TuningModule):
         differs = self.trainer.precision != "32-true" or getattr(
             getattr(self.actor, "packer", None), "rotary_limit", 0
         )
-        self.collector.recomputes = not is_the_policy or bool(differs if recompute is None else recompute)
+        self.collector.recomputes = not is_the_policy or bool(
+            differs and self.needs_old_logprobs if recompute is None else recompute
+        )
 
     # State
 
@@ -217,8 +261,10 @@ class Policy(TuningModule):
 
     def _identity(self) -> dict[str, Any]:
         reference = self.reference_name and self.sources.resolve(self.reference_name).fingerprint
-        return super()._identity() | {
-            "the reference (model.reference)": reference,
+        identity = super()._identity() | {"the reference (model.reference)": reference}
+        if not self.is_steerable:  # its rewards, if any, only validate
+            return identity
+        return identity | {
             "model.rewards": self.collector.reward_set.names,
             "the reward model (model.rewards)": self.collector.reward_set.pool.fingerprints(),
         }
@@ -227,7 +273,7 @@ class Policy(TuningModule):
         return super()._state() | {
             "temperature": float(self.controls.temperature),
             "weights": list(map(float, self.controls.weights)),
-            "configured_weights": list(self.collector.reward_set.weights),
+            "configured_weights": list(self.collector.reward_set.weights if self.has_rewards else ()),
             "kl_coef": self.kl_coef,
         }
 

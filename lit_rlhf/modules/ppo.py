@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.common import Count, NonNegative, Positive, Share, check_options, require
-from lit_rlhf.common.seeding import permutation
 from lit_rlhf.functional.advantages import gae, group_advantages, token_rewards
 from lit_rlhf.functional.kl import approximate_kl
 from lit_rlhf.functional.losses import clipped_policy_loss, clipped_value_loss
@@ -23,7 +22,7 @@ from lit_rlhf.modules.policy import Policy
 from lit_rlhf.records import Batch
 from lit_rlhf.records.rollout import Rollout
 from lit_rlhf.rollouts.offline import OfflineCorpus
-from lit_rlhf.training.ranks import even_split
+from lit_rlhf.training.batching import shuffled_minibatches
 
 
 @dataclass(frozen=True)
@@ -154,18 +153,12 @@ class PPOPolicy(Policy):
     def update(self, experience: Experience, epochs: int) -> None:
         """`epochs` passes over the rollout in shuffled minibatches, each one optimizer step."""
         rollout, steps = experience.rollout, []
-        kept = rollout.has_score.nonzero()[:, 0].numpy()
-        if not len(kept):
+        kept = rollout.has_score.nonzero()[:, 0].tolist()
+        if not kept:
             self.record({"updates": 0})
             return
-        orders = [
-            kept[permutation(len(kept), self.seed, "minibatch", self.report.step, n)] for n in range(epochs)
-        ]
-        minibatches = [
-            part for order in orders for part in even_split(order.tolist(), self.minibatches) if part
-        ]
         with self.phase("update"):
-            for rows in minibatches:
+            for rows in shuffled_minibatches(kept, epochs, self.minibatches, self.seed, self.report.step):
                 loss_terms = partial(self.loss_terms, experience, max(int(rollout.loss_mask[rows].sum()), 1))
                 # Sorted, so that responses to one prompt meet in a micro-batch and share its pass.
                 steps.append(self.optimize(sorted(rows), loss_terms, rollout.total_lengths()))
@@ -204,12 +197,7 @@ class PPOPolicy(Policy):
     # Loading and state
 
     def _prepare(self) -> None:
-        responses = self.data.batch_size * self.num_samples
-        require(
-            self.minibatches <= responses,
-            f"minibatches is {self.minibatches}, but an iteration has only {responses} responses "
-            "(data.batch_size × num_samples).",
-        )
+        self._require_responses_for(self.minibatches)
         if self.critic_name is not None:
             self.sources.resolve(self.critic_name)
         if self.critic_lr is not None:

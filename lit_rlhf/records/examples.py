@@ -37,6 +37,16 @@ class Label:
             return "ranking"
         return "rating" if self.score is not None else "comparison"
 
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """(better, worse) for each two responses that it orders strictly."""
+        count = len(self.responses)
+        if self.best is not None:
+            ranks: Sequence[float] = [index != self.best for index in range(count)]
+        else:
+            ranks = self.ranks or ([self.difference, 0] if self.difference else [0] * count)
+        return [(a, b) for a in range(count) for b in range(count) if ranks[a] < ranks[b]]
+
 
 class Batch:
     """One iteration's records over all ranks, and their places in their split.

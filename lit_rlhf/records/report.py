@@ -34,6 +34,7 @@ class Evaluation:
 
     metrics: dict[str, float]
     samples: list[Sample] = field(default_factory=list)
+    figures: list[dict[str, float]] = field(default_factory=list)  # of each group of samples, such as pass@k
 
 
 @dataclass

@@ -2,9 +2,11 @@
 
 from lit_rlhf.rewards.built_ins.compared import Bleu, EditRate, Rouge
 from lit_rlhf.rewards.built_ins.fluency import CausalFluency, MaskedFluency
+from lit_rlhf.rewards.built_ins.judge import LLMJudge
 from lit_rlhf.rewards.built_ins.learned import Classifier, LearnedReward
-from lit_rlhf.rewards.built_ins.length import CompressionRatio, Length
+from lit_rlhf.rewards.built_ins.length import CompressionRatio, Length, Overlong
 from lit_rlhf.rewards.built_ins.matching import Matches
+from lit_rlhf.rewards.built_ins.maths import MathAnswer
 from lit_rlhf.rewards.built_ins.similarity import Similarity
 from lit_rlhf.rewards.built_ins.wording import BannedWords, Distinct, RequiredWords
 from lit_rlhf.rewards.builtin import BuiltIn
@@ -21,10 +23,13 @@ __all__ = [
     "Distinct",
     "EditRate",
     "Estimate",
+    "LLMJudge",
     "LearnedReward",
     "Length",
     "MaskedFluency",
     "Matches",
+    "MathAnswer",
+    "Overlong",
     "RequiredWords",
     "Reward",
     "Rouge",

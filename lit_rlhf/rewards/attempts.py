@@ -100,6 +100,8 @@ class Attempt:
             try:
                 self.scores, problems = checked(self.reward, result, self.rows)
                 self.failed = [row in problems for row in range(count)]
+                if getattr(self.reward.function, "none_is_missing", False):
+                    self.failed = list(map(math.isnan, self.scores))
                 self.error = next(map(UserError, problems.values()), None)
             except UserError as error:
                 self.error = error

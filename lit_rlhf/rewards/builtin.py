@@ -18,6 +18,7 @@ class BuiltIn(ABC):
     """
 
     key: ClassVar[str]  # its name in a config
+    none_is_missing: ClassVar[bool] = False  # its None means that it has failed, not that it does not apply
     _prepared = False
 
     def __init_subclass__(cls, key: str | None = None) -> None:

@@ -27,13 +27,7 @@ class EncodedLabel:
     @property
     def pairs(self) -> list[tuple[int, int]]:
         """(better, worse) for each strictly ordered pair that truncation has left different."""
-        label, count = self.label, len(self.rows)
-        if label.best is not None:
-            ranks: Sequence[float] = [index != label.best for index in range(count)]
-        else:
-            ranks = label.ranks or ([label.difference, 0] if label.difference else [0] * count)
-        ordered = [(a, b) for a in range(count) for b in range(count) if ranks[a] < ranks[b]]
-        return [(a, b) for a, b in ordered if self.rows[a].ids != self.rows[b].ids]
+        return [(a, b) for a, b in self.label.pairs if self.rows[a].ids != self.rows[b].ids]
 
     @property
     def usable(self) -> bool:

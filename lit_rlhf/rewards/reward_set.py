@@ -116,7 +116,7 @@ class RewardSet:
                 metrics.setdefault(name, []).extend(logged)
             for row, extra in enumerate(extras):
                 extra |= {name: values[row] for name, values in last.extras.items()}
-            costs[f"failures/{reward.name}"] = len(earlier) + float(last.error is not None)
+            costs[f"failures/{reward.name}"] = len(earlier) + float(any(last.failed))
             costs[f"retries/{reward.name}"] = len(earlier)
             costs[f"time/reward/{reward.name}"] = last.start + last.seconds - [*earlier, last][0].start
             if last.error is not None:

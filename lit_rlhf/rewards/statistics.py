@@ -45,6 +45,35 @@ def summarize(rows: Iterable[Mapping[str, float | None]]) -> dict[str, Estimate]
     return {name: _estimate(values) for name, values in columns.items()}
 
 
+def with_intervals(shares: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Each share's mean as a metric, with the ends of its interval as `<name>_low` and `<name>_high`."""
+    metrics = {}
+    for name, (mean, low, high, _) in summarize(shares).items():
+        metrics[name] = mean
+        if low is not None and high is not None:
+            metrics |= {f"{name}_low": max(low, 0.0), f"{name}_high": min(high, 1.0)}
+    return metrics
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The unbiased estimate 1 − C(n − c, k) / C(n, k), with c right of n (Chen et al. 2021, eq. 1)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def p_value(difference: Estimate) -> float | None:
+    """Two-sided, of Student's t test that the mean is 0. On differences row by row, that is the paired test."""
+    from scipy.special import stdtr, stdtrit
+
+    if difference.high is None:
+        return None
+    error = (difference.high - difference.mean) / stdtrit(difference.n - 1, 0.975)
+    return (
+        float(2 * stdtr(difference.n - 1, -abs(difference.mean) / error))
+        if error
+        else float(not difference.mean)
+    )
+
+
 def _estimate(values: list[float]) -> Estimate:
     from scipy.special import stdtrit  # the quantiles of Student's t
 

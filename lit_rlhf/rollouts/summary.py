@@ -3,8 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from lit_rlhf.records import Example, Sample
 from lit_rlhf.records.rollout import Rollout
+from lit_rlhf.rewards.statistics import pass_at_k
 
 
 def length_metrics(rollout: Rollout) -> dict[str, float]:
@@ -28,6 +31,31 @@ def reward_metrics(rollout: Rollout, per_prompt: int, *, with_kl: bool) -> dict[
         **length_metrics(rollout),
         **rollout.reward_scores.means(),
     }
+
+
+def groups_with_signal(rollout: Rollout, size: int) -> Tensor:
+    """[P], True where a prompt's responses do not all score alike."""
+    rewards, present = rollout.total_reward.view(-1, size), rollout.has_score.view(-1, size)
+    return rewards.masked_fill(~present, -math.inf).amax(1) > rewards.masked_fill(~present, math.inf).amin(1)
+
+
+def health_metrics(rollout: Rollout, per_prompt: int, *, may_run_on: bool) -> dict[str, float]:
+    """What `run/diagnosis.py` reads, under their full names."""
+    metrics = {} if may_run_on else {"train/cut_off": 1 - float(rollout.stopped.float().mean())}
+    if per_prompt > 1:
+        metrics["train/no_signal"] = 1 - float(groups_with_signal(rollout, per_prompt).float().mean())
+    for name, column in zip(rollout.reward_scores.names, rollout.reward_scores.values.T, strict=True):
+        if len(given := column[~column.isnan()]):
+            metrics[f"reward_std/{name}"] = float((given - given[0]).std(correction=0))
+    return metrics
+
+
+def pass_figures(rollout: Rollout, per_prompt: int, column: int, least: float) -> list[dict[str, float]]:
+    """Each prompt's pass@k, for the powers of two up to `per_prompt` and for that, among the responses with a score."""
+    ks = sorted({per_prompt, *(2**power for power in range(per_prompt.bit_length()))})
+    scores = rollout.reward_scores.values[:, column].view(-1, per_prompt)
+    rows = zip((~scores.isnan()).sum(1).tolist(), (scores >= least).sum(1).tolist(), strict=True)
+    return [{f"pass@{k}": pass_at_k(count, right, k) for k in ks if k <= count} for count, right in rows]
 
 
 def samples_of(examples: Sequence[Example], rollout: Rollout, *, greedy_last: bool) -> list[Sample]:

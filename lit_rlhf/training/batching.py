@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from lit_rlhf.common.seeding import permutation
 from lit_rlhf.training.memory import Budgets
-from lit_rlhf.training.ranks import MicroBatch, Ranks
+from lit_rlhf.training.ranks import MicroBatch, Ranks, even_split
 
 T = TypeVar("T")
 
@@ -56,3 +57,13 @@ class MicroBatcher:
         parts = self.ranks.over(lambda rows: dict(zip(rows, work(rows), strict=True)), pieces)
         results = {row: result for part in parts for row, result in part.items()}
         return [results[row] for row in range(len(lengths))]
+
+
+def shuffled_minibatches(
+    rows: Sequence[int], epochs: int, count: int, seed: int, step: int
+) -> list[list[int]]:
+    """For each epoch in turn, `rows` in a new order and in `count` parts."""
+    orders = (
+        [rows[at] for at in permutation(len(rows), seed, "minibatch", step, epoch)] for epoch in range(epochs)
+    )
+    return [part for order in orders for part in even_split(order, count) if part]

@@ -103,7 +103,7 @@ def test_an_adapter_finds_its_base_by_name_unless_that_was_edited(edited, model,
 def test_a_tokenizer_is_needed_must_fit_and_may_be_named(model):
     with pytest.raises(UserError, match="has no name, so pass its `tokenizer`"):
         PPOPolicy(tiny.make_model("gpt2")).build()
-    with pytest.raises(UserError, match="resize_token_embeddings"):
+    with pytest.raises(UserError, match=r"has 20 tokens, but .* embeds only 16"):
         PPOPolicy(model(), tokenizer=tiny.make_tokenizer(words=[*tiny.WORDS, *"wxyz"])).build()
     tiny.make_model("gpt2").save_pretrained("bare")
     assert PPOPolicy("bare", tokenizer=model()).generate("the") == PPOPolicy(model()).generate("the")

@@ -6,7 +6,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lit_rlhf import PPOPolicy, PromptDataModule, SCSTPolicy, SupervisedPolicy
+from lit_rlhf import (
+    DPOPolicy,
+    GRPOPolicy,
+    LabelDataModule,
+    PPOPolicy,
+    PromptDataModule,
+    SCSTPolicy,
+    SupervisedPolicy,
+)
 from lit_rlhf.models.actor import Sampling
 from tests import tiny
 from tests.harness import Gradients, fit, kept_in
@@ -19,6 +27,8 @@ DROPOUT = {
 MODULES = {
     "ppo": (PPOPolicy, {"rewards": tiny.goodness, "kl_coef": 0.001, "epochs": 2, "num_samples": 2}),
     "scst": (SCSTPolicy, {"rewards": tiny.goodness, "kl_coef": 0.001, "num_samples": 4}),
+    "grpo": (GRPOPolicy, {"rewards": tiny.goodness, "kl_coef": 0.001, "num_samples": 4}),
+    "dpo": (DPOPolicy, {"sft_coef": 1.0}),
     "supervised": (SupervisedPolicy, {}),
 }
 every_module = pytest.mark.parametrize("name", MODULES)
@@ -35,7 +45,13 @@ def make(name, folder, **options):
     return kind(folder, **{"max_new_tokens": 4, "lr": 0.01, **defaults, **options})
 
 
-def data(rows=40, batch_size=8):
+def data(rows=40, batch_size=8, name=""):
+    if name == "dpo":
+        pairs = [
+            {"prompt": each, "chosen": " good", "rejected": each.replace("good", "")}
+            for each in tiny.prompts(rows)
+        ]
+        return LabelDataModule(pairs, batch_size=batch_size)
     examples = [{"prompt": prompt, "response": " good"} for prompt in tiny.prompts(rows)]
     return PromptDataModule(examples, batch_size=batch_size)
 
@@ -110,9 +126,12 @@ def test_replay_finds_the_actions_of_a_response(actor):
 @every_module
 def test_it_learns_the_toy_task(name, folder):
     # With small batches and large steps, a policy can settle on a poor response and explore no more.
-    module, unseen = make(name, folder, lr=0.01 if name == "supervised" else 0.005), tiny.prompts(32, seed=1)
+    module, unseen = (
+        make(name, folder, lr=0.01 if name in ("supervised", "dpo") else 0.005),
+        tiny.prompts(32, seed=1),
+    )
     before = sum(tiny.goodness(module.generate(unseen))) / 32
-    fit(module, data(160, 32), max_steps=30)
+    fit(module, data(160, 32, name), max_steps=30)
     after = sum(tiny.goodness(module.generate(unseen))) / 32
     assert before < 0.35 and after > 0.7
 
@@ -122,14 +141,14 @@ def test_micro_batches_and_gradient_checkpointing_keep_the_gradient(name, folder
     gradients = []
     for options in ({}, {"micro_batch_tokens": 24}, {"micro_batch_size": 3, "gradient_checkpointing": True}):
         rewards = {} if name == "supervised" else {"rewards": tiny.noise}
-        fit(make(name, folder, **options, **rewards), data(10, 4), recorded := Gradients(), max_steps=1)
+        fit(make(name, folder, **options, **rewards), data(10, 4, name), recorded := Gradients(), max_steps=1)
         gradients.append(recorded.steps[0])
     assert max(each.abs().max() for each in gradients[0].values()) > 1e-3
     assert_close(gradients[1], gradients[0], atol=1e-6, rtol=1e-4)
     assert_close(gradients[2], gradients[0], atol=1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["ppo", "scst"])
+@pytest.mark.parametrize("name", ["ppo", "scst", "grpo"])
 def test_kl_starts_at_zero_and_validation_depends_on_the_weights_alone(name, folder):
     run = fit(make(name, folder, lr=0, val_every=1, temperature=0.7), data(), max_steps=2)
     assert run.series("train/kl") + run.series("val/kl") == pytest.approx([0] * 5, abs=1e-6)
@@ -139,7 +158,7 @@ def test_kl_starts_at_zero_and_validation_depends_on_the_weights_alone(name, fol
 @every_module
 def test_its_checkpoint_and_its_run_folder_give_the_model_back(name, folder):
     module, prompts = make(name, folder), tiny.prompts(6, seed=2)
-    fit(module, data(), kept_in("run"), max_steps=3, limit_val_batches=0)
+    fit(module, data(name=name), kept_in("run"), max_steps=3, limit_val_batches=0)
     expected = module.generate(prompts)
     assert expected != make(name, folder).generate(prompts)
     assert type(module).load_from_checkpoint("run/last.ckpt").generate(prompts) == expected

@@ -51,6 +51,7 @@ def test_a_token_budget_groups_rows_of_like_length():
 )
 def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, split, model):
     policy = {"rewards": "tests.probes.by_length", "max_new_tokens": 9, "reference": model(seed=1)}
+    mixture = model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     cases = [
         (
             "PPOPolicy",
@@ -58,6 +59,14 @@ def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, split, 
             {**policy, "epochs": 1, "critic": "separate", "entropy_coef": 0.1, "whiten_rewards": True},
         ),
         ("SCSTPolicy", model(), {**policy, "num_samples": 3}),
+        *(
+            ("GRPOPolicy", model(), {**policy, "loss_type": kind, "kl_coef": 0.1})
+            for kind in ("dapo", "grpo")
+        ),
+        ("GRPOPolicy", model(), {**policy, "reference": None, "mask_truncated_completions": True}),
+        ("DPOPolicy", model("llama"), {"reference": model("llama", seed=1), "sft_coef": 0.5}),
+        ("DPOPolicy", model("t5"), {"loss_type": "orpo", "max_new_tokens": 8}),
+        ("SupervisedPolicy", mixture, {}),
         ("SupervisedPolicy", model("t5"), {"max_new_tokens": 8}),
         ("RewardModel", model("bert"), {}),
         ("SCSTPolicy", model("bert"), {"rewards": policy["rewards"], "num_samples": 3, "lora": True}),

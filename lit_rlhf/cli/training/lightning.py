@@ -28,7 +28,7 @@ from lit_rlhf.modules.base import TuningModule
 from lit_rlhf.run import runs
 from lit_rlhf.training.plugins import FSDP2Strategy
 
-MODULES = ("PPOPolicy", "SCSTPolicy", "SupervisedPolicy", "RewardModel")
+MODULES = ("GRPOPolicy", "PPOPolicy", "SCSTPolicy", "DPOPolicy", "SupervisedPolicy", "RewardModel")
 _DATA_MODULES = ("PromptDataModule", "LabelDataModule")
 _TRAINER_DEFAULTS = {
     "logger": False,

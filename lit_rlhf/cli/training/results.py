@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Mapping
-from itertools import groupby
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from lit_rlhf.cli.tested import FORMAT_VERSION, by_test_row, row_numbers
 from lit_rlhf.common import (
     as_json,
     counted,
@@ -23,7 +22,6 @@ from lit_rlhf.rewards.statistics import Estimate, summarize, text_figures
 from lit_rlhf.run import runs
 from lit_rlhf.run.journal import Journal, sample_row
 
-FORMAT_VERSION = 1
 # The module's own metrics that are worth a line beside the estimates.
 _SHOWN = ("kl", "loss", "perplexity", "accuracy", "length_accuracy", "pearson", "length_pearson", "spearman")
 
@@ -45,11 +43,12 @@ def write_test(
     evaluation: Evaluation, data: Any, folder: Path, checkpoint: Path | None, step: int | None = None
 ) -> None:
     """Write the test rows and their summary, and show it. With the checkpoint's `step`, also log it to the run."""
-    rows = [_row(sample, data) for sample in evaluation.samples]
-    # A reward model scores several responses a row. They are not independent, so the row counts once.
-    groups = [list(group) for _, group in groupby(rows, key=lambda row: row["group"])]
-    estimates = summarize(_numbers(group) for group in groups)
-    if "perplexity" in evaluation.metrics:  # SFT has no reward: its rows carry a log-probability
+    rows = [_row(sample, evaluation, data) for sample in evaluation.samples]
+    groups = by_test_row(rows)
+    estimates = summarize(map(row_numbers, groups))
+    metrics = evaluation.metrics
+    # The rows of SFT carry a log-probability, and those of DPO an implicit reward, whose mean says nothing.
+    if "perplexity" in metrics or ("margin" in metrics and "reward" not in metrics):
         estimates.pop("reward", None)
     summary = {
         "format_version": FORMAT_VERSION,
@@ -81,23 +80,23 @@ def write_test(
             log.write(text + "\n")
 
 
-def _row(sample: Sample, data: Any) -> dict[str, Any]:
+def _row(sample: Sample, evaluation: Evaluation, data: Any) -> dict[str, Any]:
     references = (
         data.references_of(data.splits["test"][sample.group]) if hasattr(data, "references_of") else []
     )
     figures = text_figures(sample.prompt, sample.response, references)
+    figures |= evaluation.figures[sample.group] if evaluation.figures else {}
     return sample_row(sample) | {"references": references, "figures": figures}
-
-
-def _numbers(group: list[dict[str, Any]]) -> dict[str, float | None]:
-    scores = {f"reward/{name}": score for name, score in group[0]["scores"].items()}
-    return {"reward": fmean(row["reward"] for row in group), **scores, **group[0]["figures"]}
 
 
 def _table(estimates: Mapping[str, Estimate], metrics: Mapping[str, float], rows: int) -> list[str]:
     shown = {
         **estimates,
-        **{name: Estimate(metrics[name], None, None, rows) for name in _SHOWN if name in metrics},
+        **{
+            name: Estimate(metrics[name], None, None, rows)
+            for name in _SHOWN
+            if name in metrics.keys() - estimates
+        },
     }
     width = max((len(one_line(name, 40)) for name in shown), default=0)
     lines = [f"  {'':<{width}}{'mean':>10}   95% interval"]

@@ -4,7 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from lit_rlhf.common import Positive
+from lit_rlhf.common import Count, Positive, require
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.references import source_text
@@ -58,3 +58,31 @@ class CompressionRatio(_NearTarget, key="compression_ratio"):
             self._closeness(self._count(response) / max(self._count(source_text(prompt)), 1))
             for prompt, response in zip(prompts, responses, strict=True)
         ]
+
+
+@dataclass
+class Overlong(BuiltIn, key="overlong"):
+    """DAPO's soft overlong punishment (Yu et al. 2025, eq. 13): 0, falling to −1 over the last `margin` tokens.
+
+    Args:
+        max_tokens: The length that scores −1, usually max_new_tokens.
+        margin: Default: a fifth of max_tokens.
+    """
+
+    max_tokens: Count
+    _: KW_ONLY
+    margin: Count | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            (self.margin or 0) <= self.max_tokens,
+            f"The reward {self.key}: margin must be at most max_tokens.",
+        )
+
+    def needs(self) -> list[str]:
+        return ["completion_ids"]
+
+    def score(self, prompts: list[Prompt], responses: list[str], *columns: list[Any]) -> list[float]:
+        margin = self.margin or self.max_tokens / 5
+        return [max(min((self.max_tokens - margin - len(ids)) / margin, 0.0), -1.0) for ids in columns[0]]

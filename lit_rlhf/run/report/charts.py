@@ -68,7 +68,10 @@ def _values(run: Run, metric: str) -> list[float]:
 
 def _timelines(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
     """Each one's title, its metric in training, and its metric in validation."""
-    rewarded = [bool({"train/reward", "val/reward"} & run.metrics.keys()) for run in runs]
+    rewarded = [
+        bool({"train/reward", "val/reward"} & run.metrics.keys()) and "val/margin" not in run.metrics
+        for run in runs
+    ]
     yield "Reward", "train/reward", "val/reward"
     yield "KL from the reference (nats)", "train/kl", "val/kl"
     if any(rewarded):
@@ -78,7 +81,17 @@ def _timelines(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
         yield "Loss", "train/loss", "val/loss"
     yield "Accuracy", "train/accuracy", "val/accuracy"
     yield "Pearson r", "train/pearson", "val/pearson"
+    yield "Reward margin", "train/margin", "val/margin"
+    yield "Log-probability of the chosen", "train/chosen_logprob", "val/chosen_logprob"
+    yield "Log-probability of the rejected", "train/rejected_logprob", "val/rejected_logprob"
+    for k in sorted({int(k) for run in runs for k in run.names("val/pass@") if k.isdecimal()}):
+        yield f"pass@{k}", "", f"val/pass@{k}"
     yield "Diversity", "train/diversity", ""
+    yield "Entropy (nats a token)", "train/entropy", ""
+    yield "Responses cut off", "train/cut_off", ""
+    yield "Groups with no signal", "train/no_signal", ""
+    yield "Tokens clipped", "train/clip_fraction", ""
+    yield "Gradient norm", "train/grad_norm", ""
     names = list(dict.fromkeys(name for run in runs for name in run.names("reward/")))
     for name in names:
         # A lone reward would only repeat the first chart.

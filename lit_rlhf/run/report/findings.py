@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lit_rlhf.run.diagnosis import METRICS, diagnose
 from lit_rlhf.run.report.reading import Run
 
 _FEWEST_STEPS = 5
@@ -22,7 +23,10 @@ class Trend(NamedTuple):
 
 def findings(run: Run) -> list[str]:
     checks = (_collapsing_diversity, _drifting_length, _runaway_kl, _past_its_best, _reverted)
-    return [finding for check in checks if (finding := check(run))]
+    history = {name: each.values.tolist() for name, each in run.metrics.items() if name.startswith(METRICS)}
+    return list(diagnose(history, is_over=True).values()) + [
+        finding for check in checks if (finding := check(run))
+    ]
 
 
 def _trend(run: Run, metric: str) -> Trend | None:

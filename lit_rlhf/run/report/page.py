@@ -11,6 +11,7 @@ import jinja2
 
 from lit_rlhf.common import printable, write_text
 from lit_rlhf.run.report.charts import colour, draw_charts
+from lit_rlhf.run.report.comparing import differing_options, shared_answers
 from lit_rlhf.run.report.findings import findings
 from lit_rlhf.run.report.reading import Run, read_runs
 
@@ -40,6 +41,8 @@ def render(runs: Sequence[Run]) -> str:
         runs=runs,
         columns=columns,
         charts=draw_charts(runs),
+        options=differing_options(runs),
+        answers=shared_answers(runs),
         colour=colour,
         findings=findings,
         duration=_duration,

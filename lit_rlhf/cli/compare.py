@@ -1,0 +1,95 @@
+"""`compare`: a paired test of two runs that were tested on the same rows."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from lit_rlhf.cli.arguments import command_parser
+from lit_rlhf.cli.tested import FORMAT_VERSION, by_test_row, row_numbers
+from lit_rlhf.common import (
+    UserError,
+    as_json,
+    counted,
+    first_line,
+    one_line,
+    printable,
+    require,
+    require_known_format,
+)
+from lit_rlhf.run import runs
+
+
+def main(arguments: list[str]) -> None:
+    parser = command_parser("compare", "Compare two runs row by row, on what `test` wrote for each.")
+    for name in ("first", "second"):
+        parser.add_argument(
+            name, type=Path, metavar=name.upper(), help="a folder that holds a test, or its test.jsonl"
+        )
+    parser.add_argument("--json", action="store_true", help="print the figures as one line of JSON")
+    options = parser.parse_args(arguments[1:])
+    (prompts, first, names), (others, second, other_names) = map(_read, (options.first, options.second))
+    require(
+        prompts == others,
+        f"The two were tested on different rows ({len(prompts):,} and {len(others):,}), so they cannot be paired. "
+        "Give both the same --data.test_path.",
+    )
+
+    from lit_rlhf.rewards.statistics import p_value, summarize
+
+    results = {}
+    for name in (name for name in names if name in other_names):
+        if both := [
+            (a[name], b[name]) for a, b in zip(first, second, strict=True) if name in a and name in b
+        ]:
+            difference = summarize({name: b - a} for a, b in both)[name]
+            means = {"first": fmean(a for a, _ in both), "second": fmean(b for _, b in both)}
+            results[name] = means | dict(zip(("difference", "low", "high", "n"), difference, strict=True))
+            results[name]["p"] = p_value(difference)
+    require(results, "The two tests have no figure in common.")
+    print(
+        json.dumps(as_json(results))
+        if options.json
+        else printable("\n".join(_table(results, options, len(first))))
+    )
+
+
+def _read(path: Path) -> tuple[list[Any], list[dict[str, float]], list[str]]:
+    """Each test row's prompt and numbers, and the names of those that were estimated."""
+    places = (
+        path,
+        *(folder / runs.TEST_ROWS for folder in (path, *(runs.versions(path) if path.is_dir() else ()))),
+    )
+    file = next(filter(Path.is_file, places), None)
+    if file is None:
+        raise UserError(f"{path} holds no {runs.TEST_ROWS}. Run `test` on it first.")
+    try:
+        groups = by_test_row(list(map(json.loads, file.read_bytes().splitlines())))
+        numbers = list(map(row_numbers, groups))
+        names = list(dict.fromkeys(name for row in numbers for name in row))
+        if file.name == runs.TEST_ROWS and file.with_name(runs.TEST_SUMMARY).exists():
+            summary = json.loads(file.with_name(runs.TEST_SUMMARY).read_bytes())
+            require_known_format(summary["format_version"], FORMAT_VERSION, file)
+            names = list(summary["estimates"])
+        return [group[0]["prompt"] for group in groups], numbers, names
+    except UserError:
+        raise
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"{file} is not as `test` writes it ({first_line(error)}).") from error
+
+
+def _table(results: dict[str, dict[str, Any]], options: Any, rows: int) -> list[str]:
+    width = max(len(one_line(name, 40)) for name in results)
+    lines = [
+        f"{options.second} less {options.first}, paired over {counted(rows, 'row')}:",
+        f"  {'':<{width}}{'first':>10}{'second':>10}{'difference':>12}   95% interval, and the paired t test",
+    ]
+    for name, each in results.items():
+        interval = (
+            ""
+            if each["low"] is None
+            else f"   {each['low']:z.4f} to {each['high']:z.4f}, p = {each['p']:.2g}"
+        )
+        means = f"{each['first']:z10.4f}{each['second']:z10.4f}{each['difference']:+z12.4f}"
+        lines.append(f"  {one_line(name, 40):<{width}}{means}{interval}")
+    return lines

@@ -1,0 +1,61 @@
+"""The losses of the GRPO family. Tensors are [N, T], with one advantage a response [N, 1]."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.functional.kl import k3_kl
+
+LossType = Literal["dapo", "grpo", "dr_grpo", "cispo", "sapo"]
+RatioLevel = Literal["token", "sequence"]
+
+_SAPO_TAU_POSITIVE, _SAPO_TAU_NEGATIVE = 1.0, 1.05
+
+
+@dataclass(frozen=True)
+class GroupLoss:
+    """An update's loss is Σ `weights` × (`policy_term` + β `kl_term`)."""
+
+    kind: LossType
+    level: RatioLevel
+    clip_low: float
+    clip_high: float  # for CISPO, the cap on ρ itself
+    max_length: int
+    corrects_kl: bool = True
+
+    def ratio(self, logprobs: Tensor, old_logprobs: Tensor, mask: Tensor) -> Tensor:
+        """ρ = π / π_old of each token, or its geometric mean over the response (GSPO, Zheng et al. 2025, eq. 7)."""
+        log_ratio = torch.where(mask, logprobs - old_logprobs, 0)
+        if self.level == "sequence":
+            log_ratio = (log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)).expand_as(
+                mask
+            )
+        return log_ratio.exp()
+
+    def policy_term(self, logprobs: Tensor, ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss, and where the clip took effect."""
+        if self.kind == "cispo":  # −sg(min(ρ, c)) A log π (MiniMax 2025)
+            return -ratio.detach().clamp(max=self.clip_high) * advantages * logprobs, ratio > self.clip_high
+        if self.kind == "sapo":  # −(4 / τ) σ(τ (ρ − 1)) A (Gao et al. 2025)
+            tau = torch.where(advantages > 0, _SAPO_TAU_POSITIVE, _SAPO_TAU_NEGATIVE)
+            return -4 / tau * torch.sigmoid(tau * (ratio - 1)) * advantages, torch.zeros_like(
+                ratio, dtype=torch.bool
+            )
+        # −min(ρ A, clip(ρ, 1 − ε_low, 1 + ε_high) A) (Shao et al. 2024, eq. 3; Yu et al. 2025)
+        free, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        return torch.maximum(free, clipped), clipped > free
+
+    def kl_term(self, logprobs: Tensor, old_logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+        """k3, times the token's ρ so that its gradient is that of KL(π ‖ π_ref) and not the reverse (DeepSeek 2025)."""
+        kl = k3_kl(logprobs, reference_logprobs)
+        return kl * torch.exp(logprobs - old_logprobs) if self.corrects_kl else kl
+
+    def weights(self, mask: Tensor) -> Tensor:
+        """What a token of each response counts, [N, 1]. `mask` is that of the whole update."""
+        tokens = mask.sum(1, keepdim=True).clamp(min=1)
+        if self.kind in ("grpo", "sapo"):  # the mean within a response, then over responses
+            return 1 / (len(mask) * tokens)
+        total = len(mask) * self.max_length if self.kind == "dr_grpo" else max(int(mask.sum()), 1)
+        return torch.full(tokens.shape, 1 / total)
