@@ -18,8 +18,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.console import add_settings, add_threads, machine, positive, script_parser, table
 from benchmarks.timing.flops import Shape, iteration_flops
 from benchmarks.timing.meter import require_work, timed_seconds
-from benchmarks.timing.models import RandomGPT2
-from benchmarks.timing.sizes import SIZES, make_workload
+from benchmarks.timing.models import RandomGPT2, RandomLlama
+from benchmarks.timing.sizes import SIZES, chat_workload, make_workload
 from benchmarks.timing.workloads import Workload
 from benchmarks.workers import call
 
@@ -73,6 +73,31 @@ def length(options: argparse.Namespace) -> None:
     print(table(["Vocabulary", "Batch × length × vocabulary, GB", "Peak memory, GB"], rows))
 
 
+def long(options: argparse.Namespace) -> None:
+    """GRPO with LoRA on four layers of SmolLM2-135M's shape. Memory is what an iteration adds to the loaded run."""
+    size, measured = replace(SIZES["cpu"], chat_model=RandomLlama(layers=4, width=576, vocabulary=8192)), []
+    for tokens in (256, 2048):
+        even = chat_workload("even", size, 1, None)
+        workload = replace(even, rows=even.rows[:2], batch=1, new_tokens=tokens)
+        result = measure(workload, options)
+        flops = iteration_flops(workload, Shape.of(workload.policy), 1, result["timed"][0]["sampled"])
+        measured.append(
+            (tokens, flops, *timed_seconds(result), result["peak_memory"] - result["memory_at_start"])
+        )
+    rows = (
+        [
+            f"{row[0]:,}",
+            *(
+                f"{each / unit:.2f} ({each / first:.1f}×)"
+                for each, first, unit in zip(row[1:], measured[0][1:], (1e12, 1, 1e9), strict=True)
+            ),
+        ]
+        for row in measured
+    )
+    print("8 responses to a prompt, in one pass:")
+    print(table(["Tokens a response", "TFLOP", "Seconds", "Added memory, GB"], rows))
+
+
 def creep(options: argparse.Namespace) -> None:
     """As in a real run, with a run folder, validations and checkpoints."""
     workload = make_workload("ppo_shared", SIZES["tiny"], options.iterations)
@@ -88,7 +113,7 @@ def creep(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (batch, length, creep)}
+    parts = {part.__name__: part for part in (batch, length, long, creep)}
     parser = script_parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--size", choices=("cpu", "tiny"), default="cpu", help="of the part `batch`")

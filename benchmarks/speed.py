@@ -1,4 +1,4 @@
-"""Seconds per iteration of four workloads, beside TRL's trainers and the arithmetic limit.
+"""Seconds per iteration of each workload, beside TRL's trainers and the arithmetic limit.
 
   python benchmarks/speed.py --json
   python benchmarks/speed.py --workloads rloo --sides ours --rounds 1 --profile
@@ -8,10 +8,11 @@ docs/performance.md gives the method.
 
 import argparse
 import json
+import os
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median, quantiles
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -22,20 +23,22 @@ from transformers import AutoTokenizer
 from benchmarks.console import add_settings, add_threads, machine, positive, script_parser, spread, table
 from benchmarks.timing.flops import Shape, iteration_flops
 from benchmarks.timing.meter import require_work, timed_seconds
-from benchmarks.timing.sizes import SIZES, make_workload
+from benchmarks.timing.models import prepared
+from benchmarks.timing.sizes import SIZES, chat_workload, make_workload
 from benchmarks.timing.workloads import Workload, real_pairs
 from benchmarks.trl_environments import TRL, TRL_WITH_PPO, trl_python
 from benchmarks.trl_settings import TUNED_ALLOCATOR
 from benchmarks.workers import call
 
-WORKLOADS = ("ppo", "ppo_shared", "rloo", "reward", "reward_hh")
+SHORT, ON_PAIRS = ("ppo", "ppo_shared", "rloo", "reward"), ("dpo", "reward_hh")
+WORKLOADS = ("long_lora", "long", "ragged", "even", *ON_PAIRS, *SHORT)
 SIDES = {
     "ours": "lit-rlhf",
     "trl": "TRL",
     "trl_tuned": "TRL, tuned allocator",
     "trl_sorted": "TRL, tuned allocator, sorted micro-batches",
 }
-HH_FILE = "hh_rlhf/harmless-base/test.jsonl.gz"
+HH_FILE, GSM8K_FILE = "hh_rlhf/harmless-base/test.jsonl.gz", "gsm8k/test.jsonl"
 
 Results = dict[tuple[str, str], list[dict[str, Any]]]  # by (workload, side), one a round
 
@@ -43,14 +46,25 @@ Results = dict[tuple[str, str], list[dict[str, Any]]]  # by (workload, side), on
 def parse() -> argparse.Namespace:
     parser = script_parser(__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all; reward_hh needs --data")
-    add("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="trl_sorted applies to reward models")
+    add(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        help="default: all but ragged and even; dpo and reward_hh need --data",
+    )
+    add("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="trl_sorted applies to pairs")
     add("--rounds", type=positive, default=2, help="processes a side (default: 2)")
     add("--iterations", type=positive, help="timed in each process (default: 1; cuda: 5)")
-    add("--warmup", type=positive, default=1, help="iterations before those (default: 1)")
+    add("--warmup", type=int, default=1, help="iterations before those (default: 1)")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--size", choices=SIZES, help="default: the device's. tiny only tries the script")
-    add("--data", type=Path, metavar="FOLDER", help=f"holds {HH_FILE}")
+    add(
+        "--data",
+        type=Path,
+        default=os.environ.get("LIT_RLHF_DATA"),
+        metavar="FOLDER",
+        help=f"holds {HH_FILE} and {GSM8K_FILE}",
+    )
     add("--profile", nargs="?", const="operators", choices=("operators", "shapes"), help="of our side")
     add("--json", action="store_true", help="end with one line of JSON, in seconds per iteration")
     add_threads(parser)
@@ -59,24 +73,35 @@ def parse() -> argparse.Namespace:
     on_gpu = options.device == "cuda"
     options.size = options.size or ("gpu" if on_gpu else "cpu")
     options.iterations = options.iterations or (5 if on_gpu else 1)
-    options.workloads = options.workloads or WORKLOADS[: 5 if options.data else 4]
+    options.workloads = options.workloads or [
+        "long_lora",
+        "long",
+        *(ON_PAIRS if options.data else ()),
+        *SHORT,
+    ]
     if on_gpu and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no GPU")
-    if "reward_hh" in options.workloads and not (options.data and (options.data / HH_FILE).is_file()):
-        parser.error(f"reward_hh needs --data FOLDER, with {HH_FILE} in it")
+    if set(ON_PAIRS) & set(options.workloads) and not (options.data and (options.data / HH_FILE).is_file()):
+        parser.error(f"dpo and reward_hh need --data FOLDER, with {HH_FILE} in it")
     return options
 
 
 def build(name: str, options: argparse.Namespace) -> Workload:
-    size = SIZES[options.size]
-    workload = make_workload(name.removesuffix("_hh"), size, options.warmup + options.iterations)
+    size, iterations = SIZES[options.size], options.warmup + options.iterations
+    if name == "dpo":
+        policy = str(prepared(size.chat_model, "chat"))
+        workload = Workload(name, policy, policy, [{}] * size.pairs * iterations, size.pairs)
+    elif name in (*SHORT, *ON_PAIRS):
+        workload = make_workload(name.removesuffix("_hh"), size, iterations)
+    else:
+        workload = chat_workload(name, size, iterations, options.data and options.data / GSM8K_FILE)
     workload = replace(workload, warmup=options.warmup, device=options.device)
-    if name == "reward_hh":
+    if name in ON_PAIRS:
         tokenizer = AutoTokenizer.from_pretrained(workload.scorer)
         pairs, share = real_pairs(tokenizer, options.data / HH_FILE, size.longest_real_pair)
-        print(f"reward_hh draws from the {share:.0%} of pairs with at most {size.longest_real_pair} tokens.")
+        print(f"{name} draws from the {share:.0%} of pairs with at most {size.longest_real_pair} tokens.")
         workload = replace(workload, rows=pairs[: len(workload.rows)])
-    if workload.method == "reward":
+    if workload.method in ("reward", "dpo"):
         timed = workload.rows[workload.warmup * workload.batch :]
         lengths = [len(row[ids]) for row in timed for ids in ("chosen_ids", "rejected_ids")]
         print(
@@ -87,7 +112,7 @@ def build(name: str, options: argparse.Namespace) -> Workload:
 
 def run_of(name: str, side: str) -> tuple[str, str] | None:
     """The run that gives this side's figure. TRL has no shared trunk, so its one PPO run serves both."""
-    if side == "trl_sorted" and not name.startswith("reward"):
+    if side == "trl_sorted" and name not in ("reward", *ON_PAIRS):
         return None
     return ("ppo" if name == "ppo_shared" and side != "ours" else name), side
 
@@ -98,9 +123,7 @@ def run_side(side: str, workload: Workload, options: argparse.Namespace) -> dict
         result = call("benchmarks.timing.ours", asdict(request), options.threads)
     else:
         python = trl_python(TRL_WITH_PPO if workload.method == "ppo" else TRL)
-        request = replace(
-            workload, options={"micro_batch": workload.batch // 4} if side == "trl_sorted" else {}
-        )
+        request = replace(workload, micro_batch=workload.batch // 4) if side == "trl_sorted" else workload
         variables = {} if side == "trl" else TUNED_ALLOCATOR
         result = call("benchmarks.timing.theirs", asdict(request), options.threads, python, variables)
     require_work(SIDES[side], result, workload, options.threads)
@@ -128,12 +151,22 @@ def summarise(
 ) -> tuple[dict[str, float], list[list[str]]]:
     """Median seconds by side and at the limit, and the table's rows."""
     runs = {side: results[run] for side in SIDES if (run := run_of(name, side)) in results and run}
-    times = {side: [each for result in runs[side] for each in timed_seconds(result)] for side in runs}
+    # Where lengths are sampled, every side is scaled to the tokens of the first.
+    laps = [
+        each for result in next(iter(runs.values())) for each in enumerate(result["timed"], workload.warmup)
+    ]
+    tokens = fmean(sum(lap["sampled"]) for _, lap in laps)
+    times = {side: [each for result in runs[side] for each in timed_seconds(result, tokens)] for side in runs}
     memory = {side: max(result["peak_memory"] for result in runs[side]) for side in runs}
     shape = Shape.of(workload.policy)
-    timed = range(workload.warmup, workload.iterations)
-    flops = median(iteration_flops(workload, shape, index) for index in timed)
+    flops = fmean(iteration_flops(workload, shape, index, lap["sampled"]) for index, lap in laps)
     seconds = {side: median(times[side]) for side in runs}
+    if tokens:
+        low, *_, high = quantiles([length for _, lap in laps for length in lap["sampled"]], n=10)
+        each_side = ", ".join(f"{SIDES[side]} {1000 * seconds[side] / tokens:.1f}" for side in runs)
+        print(
+            f"{name}: {tokens:,.0f} sampled tokens, 80% in rows of {low:.0f} to {high:.0f}. ms a token: {each_side}"
+        )
     rows = [
         [
             name,

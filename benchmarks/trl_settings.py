@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# For the environment of its process: what lit_rlhf.allocator does by itself.
+# For the environment of its process: what lit_rlhf.fast.allocator does by itself.
 TUNED_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "2147483647"}
 
 

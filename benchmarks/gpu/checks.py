@@ -18,6 +18,7 @@ import transformers
 from benchmarks.gpu.models import even_share, prompts_of
 from lit_rlhf import DPOPolicy, GRPOPolicy, LabelDataModule, PPOPolicy, PromptDataModule, SCSTPolicy
 from lit_rlhf.callbacks import ReportCallback, RunFolder
+from lit_rlhf.fast.compiled import StaticStep
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.loading.pretrained import open_model
@@ -218,6 +219,33 @@ def dpo(machine: Machine) -> Finding:
     return f"loss from {first:.3f} (log 2 is 0.693) to {last:.3f}", abs(first - 0.693) < 0.05 and last < first
 
 
+@torch.no_grad()
+def compiled_step(machine: Machine) -> Finding:
+    """With LoRA, refilled slots and free ones. On a GPU it must be replayed as a CUDA graph, and be the faster."""
+    module = GRPOPolicy(machine.model, lora=True, max_new_tokens=machine.new_tokens)
+    module.build()
+    actor: Any = module.actor.to(machine.device, torch.bfloat16)
+    prompts = [actor.encode(text) for text in prompts_of(6, machine.prompt_tokens) for _ in range(_SAMPLES)]
+
+    def timed() -> tuple[Any, float]:
+        actor.sample(prompts[:32], range(32), Sampling(slots=32))
+        start = time.perf_counter()
+        return actor.sample(prompts, range(len(prompts)), Sampling(slots=32)), time.perf_counter() - start
+
+    eager, eager_seconds = timed()
+    if on_gpu := machine.device == "cuda":
+        actor.compile_decoding(torch.device(machine.device))
+    else:  # the same step, without the compiler's minutes
+        actor.static_step = StaticStep(actor.fused_head)
+    static, seconds = timed()
+    gap, eager_gap = (
+        float((actor(each).logprobs.cpu() - each.old_logprobs).abs().mean()) for each in (static, eager)
+    )
+    skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    found = f"{seconds:.2f} s, eager {eager_seconds:.2f} s; {skips} graphs skipped; gap to a full pass {gap:.4f} nats"
+    return found, gap <= 2 * eager_gap + 1e-3 and not skips and (seconds < eager_seconds or not on_gpu)
+
+
 CHECKS: dict[str, Callable[[Machine], Finding]] = {
     "Sampler in bf16": sampler,
     "Resume": resume,
@@ -225,6 +253,7 @@ CHECKS: dict[str, Callable[[Machine], Finding]] = {
     "Memory, LoRA": lambda machine: memory(machine, lora=True),
     "GRPO": grpo,
     "DPO": dpo,
+    "Compiled step": compiled_step,
     "Speed": speed,
     "GPU tests": gpu_tests,
 }

@@ -23,9 +23,10 @@ from benchmarks.gpu.models import config_of, tokenizer_of
 from lit_rlhf import PPOPolicy
 from lit_rlhf.fast import fused_head
 from lit_rlhf.fast.casting import cast_weights
+from lit_rlhf.fast.kernels import use_fast_kernels
 from lit_rlhf.fast.recomputing import checkpoint_blocks
 from lit_rlhf.fast.switch import FastPaths
-from lit_rlhf.models import decoding
+from lit_rlhf.models import causal, decoding
 from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.layers import blocks
@@ -34,6 +35,7 @@ from lit_rlhf.models.loading.lora import Adapter
 from lit_rlhf.models.loading.sources import Source
 from lit_rlhf.models.sharding import shard, unsharded
 from lit_rlhf.modules.ppo import Experience
+from lit_rlhf.records.requests import SingleTurns
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 from lit_rlhf.training.memory import Footprint, Workload, rows_within
 from lit_rlhf.training.precision import Dtypes
@@ -106,9 +108,10 @@ def _actor(job: Job, counter: Counter, dtype: torch.dtype, *, lora: bool = False
     with counter.fake:
         model = AutoModelForCausalLM.from_config(config_of(job.shape), dtype=dtype).eval()
     if lora:  # its matrices are small, so they stay real
-        attach(model, Adapter(new_config(model, {}), Source("", "")), "", trains=True)
+        attach(model, Adapter(new_config(model, {}, []), Source("", "")), "", trains=True)
     counter.storages |= dict.fromkeys(StorageWeakRef(each.untyped_storage()) for each in model.parameters())
     model.fast_paths = FastPaths()
+    use_fast_kernels(model)
     return CausalActor(model, tokenizer_of(job.shape), ActorSettings(max_new_tokens=job.new_tokens))
 
 
@@ -116,6 +119,7 @@ def count(job: Job) -> dict[str, dict[str, float]]:
     """Bytes by phase: those `counted`, and those that a run says it `expected`. It needs a process of its own."""
     fused_head._BLOCK_ELEMENTS.clear()  # as on a GPU
     torch.backends.mkldnn.enabled, decoding.sparse_tied_lookups = False, nullcontext
+    causal._require_rows_apart = lambda model: None  # fake tensors have no values to compare
     torch.__future__.set_swap_module_params_on_conversion(False)
     mesh = None
     if job.devices > 1:
@@ -171,6 +175,7 @@ def _update(job: Job, module: PPOPolicy, optimizer: Any, rows: int, micro_batche
 def _generate(job: Job, actor: CausalActor, rows: int) -> None:
     """The worst case, in which a row's tokens are nearly all prompt."""
     with unsharded(actor), cast_weights(actor):
-        decoder = actor._decoder([(row,) * (job.prompt_tokens + job.new_tokens - 1) for row in range(rows)])
-        decoder.start()
+        prompts = [(row,) * (job.prompt_tokens + job.new_tokens - 1) for row in range(rows)]
+        decoder = actor._batcher(requests := SingleTurns(prompts, [None] * rows, 1), rows)
+        decoder.admit(requests.take(wait=False), [])
         decoder.advance(torch.zeros(rows, dtype=torch.long))

@@ -1,7 +1,7 @@
-"""The arithmetic that an iteration cannot avoid, for a model of GPT-2's layout.
+"""The arithmetic that an iteration cannot avoid, for a model of GPT-2's or Llama's layout.
 
 Only matrix products count, at 2 FLOPs a multiply-add. A shared prompt is read once, padding is free, the LM head
-runs on responses alone, nothing is recomputed, and a backward pass costs two forward passes.
+runs on responses alone, nothing is recomputed, and a backward pass costs two forward passes, or under LoRA one.
 """
 
 import json
@@ -17,32 +17,49 @@ class Shape:
     layers: int
     width: int
     vocabulary: int
+    layer_weights: int | None = None  # default: GPT-2's
 
     @classmethod
     def of(cls, folder: str) -> "Shape":
         config = json.loads(Path(folder, "config.json").read_text())
-        return cls(config["n_layer"], config["n_embd"], config["vocab_size"])
+        if "n_layer" in config:
+            return cls(config["n_layer"], config["n_embd"], config["vocab_size"])
+        width, keys = config["hidden_size"], config["num_key_value_heads"] * config["head_dim"]
+        weights = width * (2 * width + 2 * keys + 3 * config["intermediate_size"])
+        return cls(config["num_hidden_layers"], width, config["vocab_size"], weights)
 
     def trunk(self, shared: int, continuations: Sequence[int]) -> int:
         """A forward pass over `shared` tokens, and continuations of them with these lengths."""
         spans = [range(shared), *(range(shared, shared + length) for length in continuations)]
         tokens = sum(map(len, spans))
         attended = sum(position + 1 for span in spans for position in span)
-        return self.layers * (24 * self.width**2 * tokens + 4 * self.width * attended)
+        return self.layers * (
+            2 * (self.layer_weights or 12 * self.width**2) * tokens + 4 * self.width * attended
+        )
 
     def head(self, tokens: int) -> int:
         return 2 * self.width * self.vocabulary * tokens
 
 
-def iteration_flops(workload: Workload, shape: Shape, iteration: int = 0) -> int:
-    if workload.method == "reward":
+def iteration_flops(workload: Workload, shape: Shape, iteration: int = 0, sampled: Sequence[int] = ()) -> int:
+    """`sampled` has the responses' lengths, where the policy chooses them."""
+    if workload.method == "grpo":
+        forward, k = shape.head(sum(sampled)), workload.samples
+        for index, row in enumerate(workload.batch_of(iteration)):
+            forward += shape.trunk(
+                len(row["prompt_ids"]), [n - 1 for n in sampled[index * k : (index + 1) * k]]
+            )
+        return forward * (3 if workload.lora_rank else 4)
+    if workload.method in ("reward", "dpo"):
         forward = 0
         for row in workload.batch_of(iteration):
             pair = [row["chosen_ids"], row["rejected_ids"]]
             differing = (place for place, (a, b) in enumerate(zip(*pair, strict=False)) if a != b)
             shared = next(differing, min(map(len, pair)))
             forward += shape.trunk(shared, [len(ids) - shared for ids in pair])
-        return 3 * forward
+            if workload.method == "dpo":
+                forward += shape.head(sum(len(ids) + 1 - len(row["prompt_ids"]) for ids in pair))
+        return forward * (4 if workload.method == "dpo" else 3)  # with the reference's pass
 
     def trunk(length: int) -> int:
         return workload.batch * shape.trunk(workload.prompt_tokens, [length] * workload.samples)

@@ -3,6 +3,7 @@
 import re
 import resource
 import time
+import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ class Meter:
         self.laps: list[dict[str, Any]] = []
         self._counts: Counter[str] = Counter()
         self._masks: list[Tensor] = []
+        self._sampled: list[int] = []
         self._precisions: set[str] = set()
         self._hook = register_optimizer_step_post_hook(self._count_update)
         self._clock = time.perf_counter()
@@ -38,6 +40,11 @@ class Meter:
             else:
                 self._counts["tokens"] += tokens
 
+    def reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        """It costs nothing, notes the responses' lengths, and never ties: a row with no advantage could be skipped."""
+        self._sampled += map(len, completion_ids)
+        return [zlib.crc32(repr(each).encode()) / 2**32 for each in enumerate(completion_ids)]
+
     def _count_update(self, optimizer: Optimizer, *_: Any) -> None:
         self._counts["updates"] += 1
         self._precisions |= {
@@ -49,30 +56,33 @@ class Meter:
             torch.cuda.synchronize()
         seconds = time.perf_counter() - self._clock
         self._counts["tokens"] += sum(int(mask.sum()) for mask in self._masks)
-        memory = {"memory": _memory("VmRSS"), "peak_memory": _memory("VmHWM")}
-        self.laps.append({"seconds": seconds, "work": dict(self._counts), **memory, **extra})
-        self._counts, self._masks, self._clock = Counter(), [], time.perf_counter()
+        memory = {"memory": resident("VmRSS"), "peak_memory": resident("VmHWM")}
+        self.laps.append(
+            {"seconds": seconds, "work": dict(self._counts), "sampled": self._sampled, **memory, **extra}
+        )
+        self._counts, self._masks, self._sampled, self._clock = Counter(), [], [], time.perf_counter()
 
     def result(self) -> dict[str, Any]:
         self._hook.remove()
         return {
             "laps": self.laps,
             "timed": self.laps[self.warmup :],
-            "peak_memory": torch.cuda.max_memory_allocated() if self.device == "cuda" else _memory("VmHWM"),
+            "peak_memory": torch.cuda.max_memory_allocated() if self.device == "cuda" else resident("VmHWM"),
             "threads": torch.get_num_threads(),
             "precision": [*sorted(self._precisions), torch.get_float32_matmul_precision()],
         }
 
 
-def _memory(field: str) -> int:
+def resident(field: str) -> int:
     """Resident bytes. On Linux, `getrusage` would also count what the parent held when it forked."""
     status = Path("/proc/self/status")
     found = re.search(rf"{field}:\s*(\d+) kB", status.read_text()) if status.exists() else None
     return 1024 * int(found[1]) if found else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def timed_seconds(result: dict[str, Any]) -> list[float]:
-    return [lap["seconds"] for lap in result["timed"]]
+def timed_seconds(result: dict[str, Any], tokens: float = 0) -> list[float]:
+    """Where lengths are sampled, scaled to an iteration of so many sampled `tokens`."""
+    return [lap["seconds"] * (tokens / sum(lap["sampled"]) if tokens else 1) for lap in result["timed"]]
 
 
 def require_work(side: str, result: dict[str, Any], workload: Workload, threads: int) -> None:
@@ -81,7 +91,10 @@ def require_work(side: str, result: dict[str, Any], workload: Workload, threads:
         ("iterations", len(result["laps"]), workload.iterations),
         ("threads", result["threads"], threads),
         ("precision", result["precision"], ["torch.float32", "highest"]),
-        *((f"iteration {i}", lap["work"], workload.work(i)) for i, lap in enumerate(result["laps"])),
+        *(
+            (f"iteration {i}", lap["work"], workload.work(i, lap["sampled"]))
+            for i, lap in enumerate(result["laps"])
+        ),
     ]
     for name, did, asked in checks:
         if did != asked:

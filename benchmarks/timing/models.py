@@ -43,8 +43,33 @@ class RandomGPT2:
         )
 
 
+class RandomLlama(RandomGPT2):
+    def config(self) -> Any:
+        return transformers.LlamaConfig(
+            num_hidden_layers=self.layers,
+            hidden_size=self.width,
+            intermediate_size=self.width * 8 // 3,
+            num_attention_heads=max(self.width // 192, 1) * 3,
+            num_key_value_heads=max(self.width // 192, 1),
+            vocab_size=self.vocabulary,
+            max_position_embeddings=4096,
+            bos_token_id=0,
+            eos_token_id=0,
+        )
+
+    def tokenizer(self) -> Any:
+        tokenizer = super().tokenizer()
+        tokenizer.chat_template = "{% for turn in messages %}{{ turn.content }} {% endfor %}"
+        tokenizer.pad_token = tokenizer.eos_token
+        return tokenizer
+
+
 def prepared(model: str | RandomGPT2, role: str, cache: Path = CACHE) -> Path:
-    """The folder of `model` as a `policy` that never ends a response, or as a `scorer` with a new head."""
+    """The folder of `model` in a role.
+
+    A `policy` never ends a response, and a `ragged` one ends it at a common word. `chat` is the model as it is, and a
+    `scorer` has a new head.
+    """
     folder = cache / "models" / "-".join([*re.findall(r"\w+", str(model)), role])
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -80,6 +105,13 @@ def _make(source: str | RandomGPT2, role: str) -> tuple[Any, Any]:
         if isinstance(source, str)
         else kind.from_config(config)
     )
+    if role == "ragged":
+        ends = tokenizer.tokenize(" and" if isinstance(source, str) else "w1")
+        core, padding = tokenizer.backend_tokenizer, tokenizer.pad_token
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=core, eos_token=ends[0], pad_token=padding
+        )
+        model.config.eos_token_id = model.generation_config.eos_token_id = tokenizer.eos_token_id
     return model, _without_end(model, tokenizer) if role == "policy" else tokenizer
 
 

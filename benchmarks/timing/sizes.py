@@ -1,13 +1,15 @@
-"""The four workloads, at the size for a CPU, for a GPU and for a quick trial."""
+"""The workloads, at the size for a CPU, for a GPU and for a quick trial."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from benchmarks.timing.models import RandomGPT2, prepared
-from benchmarks.timing.workloads import Workload, prompt_rows, ragged_pairs
+from benchmarks.timing.models import RandomGPT2, RandomLlama, prepared
+from benchmarks.timing.workloads import Workload, chat_rows, prompt_rows, ragged_pairs
 from benchmarks.trl_environments import CACHE
 
 
@@ -22,13 +24,68 @@ class Size:
     pair_prompt_tokens: int
     longest_response: int
     longest_real_pair: int
+    chat_model: str | RandomLlama
+    long_tokens: int
 
 
 SIZES = {
-    "cpu": Size("distilbert/distilgpt2", 32, 8, 16, 24, 16, 32, 128, 256),
-    "gpu": Size(RandomGPT2(layers=12, width=768, vocabulary=50257), 64, 8, 64, 128, 32, 64, 256, 320),
-    "tiny": Size(RandomGPT2(layers=2, width=64, vocabulary=512), 8, 4, 5, 6, 8, 4, 16, 256),
+    "cpu": Size(
+        "distilbert/distilgpt2", 32, 8, 16, 24, 16, 32, 128, 256, "HuggingFaceTB/SmolLM2-135M-Instruct", 256
+    ),
+    "gpu": Size(
+        RandomGPT2(layers=12, width=768, vocabulary=50257),
+        64,
+        8,
+        64,
+        128,
+        32,
+        64,
+        256,
+        320,
+        RandomLlama(24, 1536, 49152),
+        512,
+    ),
+    "tiny": Size(
+        RandomGPT2(layers=2, width=64, vocabulary=512), 8, 4, 5, 6, 8, 4, 16, 256, RandomLlama(2, 48, 24), 16
+    ),
 }
+
+
+# Model-written in the manner of GSM8K, for when its file is not at hand.
+QUESTIONS = [
+    "A bakery makes 18 trays of rolls a day, with 24 rolls on each. It sells two thirds of them by noon, and gives 30 "
+    "of the rest to a shelter. The others sell for 40 cents each. How many dollars do those bring in a week of 6 days?",
+    "Nadia cycles 12 km to work at 18 km/h, and back at 12 km/h. She works 5 days a week, but takes the bus home on "
+    "Fridays, which takes 25 minutes. How many minutes does she spend on the way each week?",
+    "A tank holds 900 litres. One pipe fills it at 25 litres a minute, and a leak loses 7 litres a minute. After 20 "
+    "minutes the leak is mended. How many minutes does it take in all to fill the empty tank?",
+    "Tom has twice as many stamps as Ivy, and Ivy has 14 more than Raj. Together they have 202 stamps. Tom then gives "
+    "a quarter of his to Raj. How many stamps does Raj have now?",
+]
+_OPENING = "Once upon a time, in a small village by the sea, there lived {} who"
+_HEROES = ["a baker", "an old sailor", "a young girl", "a lonely king", "a clever fox", "a tired doctor"]
+
+
+def chat_workload(
+    name: str, size: Size, iterations: int, questions: Path | None, cache: Path = CACHE
+) -> Workload:
+    """`long`, `long_lora`, `ragged` or `even`. `iterations` counts the warm-up."""
+    policy = str(prepared(size.chat_model, {"ragged": "ragged", "even": "policy"}.get(name, "chat"), cache))
+    tokenizer = AutoTokenizer.from_pretrained(policy)
+    workload = Workload(
+        "grpo", policy, "", [], 4, 0, size.long_tokens, size.samples, micro_batch=size.samples
+    )
+    if name.startswith("long"):
+        lines = questions.read_text(encoding="utf-8").splitlines() if questions else ()
+        texts = islice(cycle([json.loads(line)["question"] for line in lines] or QUESTIONS), 4 * iterations)
+        return replace(
+            workload, rows=chat_rows(tokenizer, list(texts)), lora_rank=16 if name == "long_lora" else None
+        )
+    heroes = islice(cycle(_HEROES), 12 * iterations)
+    openings = [f"Story {index % 12}. {_OPENING.format(hero)}" for index, hero in enumerate(heroes)]
+    rows = [{"prompt": text, "prompt_ids": tokenizer(text)["input_ids"]} for text in openings]
+    tokens = size.long_tokens if name == "ragged" else size.long_tokens // 5
+    return replace(workload, rows=rows, batch=12, new_tokens=tokens, lora_rank=16, slots=4 * size.samples)
 
 
 def make_workload(method: str, size: Size, iterations: int, cache: Path = CACHE) -> Workload:

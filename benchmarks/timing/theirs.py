@@ -1,5 +1,6 @@
 """A workload through TRL's trainers. It runs in TRL's environment."""
 
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -64,26 +65,59 @@ def _rloo(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
     return RLOOTrainer(policy, text_hash, config, Dataset.from_list(workload.rows)), policy
 
 
-def _reward(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
-    """The option `micro_batch` sorts each batch by length and accumulates over parts of it, to spare padding."""
-    from trl import RewardConfig, RewardTrainer
+def _grpo(workload: Workload, settings: dict[str, Any], meter: Meter) -> tuple[Any, Any]:
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
 
-    micro_batch = workload.options.get("micro_batch", workload.batch)
+    policy, rows = _load(AutoModelForCausalLM, workload.policy), workload.batch * workload.samples
+    config = GRPOConfig(
+        per_device_train_batch_size=workload.micro_batch or rows,
+        gradient_accumulation_steps=rows // (workload.micro_batch or rows),
+        num_generations=workload.samples,
+        max_completion_length=workload.new_tokens,
+        max_steps=workload.iterations,
+        shuffle_dataset=False,
+        disable_dropout=True,
+        pad_to_multiple_of=None,
+        generation_kwargs={"use_cache": True},
+        **settings,
+    )
+    rank, data = workload.lora_rank, Dataset.from_list([{"prompt": row["prompt"]} for row in workload.rows])
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear") if rank else None
+    return GRPOTrainer(policy, meter.reward, config, data, peft_config=lora), policy
+
+
+def _pairs(workload: Workload, columns: tuple[str, ...]) -> tuple[Dataset, dict[str, Any]]:
+    """With `micro_batch`, each batch is sorted by length and accumulated in parts, to spare padding."""
+    micro_batch = workload.micro_batch or workload.batch
     pairs = [
-        {name: pair[name] for name in ("chosen_ids", "rejected_ids")}
+        {name: pair[name] for name in columns}
         for iteration in range(workload.iterations)
         for pair in sorted(workload.batch_of(iteration), key=pair_length)
     ]
+    return Dataset.from_list(pairs), {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": workload.batch // micro_batch,
+        "max_steps": workload.iterations,
+        "train_sampling_strategy": "sequential",
+        "pad_to_multiple_of": None,
+    }
+
+
+def _dpo(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
+    from trl import DPOConfig, DPOTrainer
+
+    policy, reference = (_load(AutoModelForCausalLM, workload.policy) for _ in range(2))
+    pairs, batching = _pairs(workload, ("prompt", "chosen", "rejected"))
+    return DPOTrainer(policy, reference, DPOConfig(**batching, **settings), train_dataset=pairs), policy
+
+
+def _reward(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
+    from trl import RewardConfig, RewardTrainer
+
+    pairs, batching = _pairs(workload, ("chosen_ids", "rejected_ids"))
     model = _load(AutoModelForSequenceClassification, workload.scorer)
-    config = RewardConfig(
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.batch // micro_batch,
-        max_steps=workload.iterations,
-        train_sampling_strategy="sequential",
-        pad_to_multiple_of=None,
-        **settings,
-    )
-    return RewardTrainer(model, config, train_dataset=Dataset.from_list(pairs)), model
+    return RewardTrainer(model, RewardConfig(**batching, **settings), train_dataset=pairs), model
 
 
 def run(workload: Workload) -> dict[str, Any]:
@@ -99,13 +133,14 @@ def run(workload: Workload) -> dict[str, Any]:
         meter.count(len(ids), named["attention_mask"] if torch.is_grad_enabled() else 0)
 
     widths: set[int] = set()  # of the inputs: decoding over a cache reads one token
-    build = {"ppo": _ppo, "rloo": _rloo, "reward": _reward}[workload.method]
+    builders: dict[str, Any] = {"ppo": _ppo, "rloo": _rloo, "dpo": _dpo, "reward": _reward}
+    build = builders.get(workload.method, partial(_grpo, meter=meter))
     with TemporaryDirectory() as folder:
         trainer, model = build(workload, {**fastest(folder, workload.device), "learning_rate": LR})
         model.base_model.register_forward_pre_hook(count, with_kwargs=True)
         trainer.add_callback(Laps())
         trainer.train()
-    if model.is_gradient_checkpointing or not (workload.method == "reward" or 1 in widths):
+    if model.is_gradient_checkpointing or not (workload.method in ("reward", "dpo") or 1 in widths):
         raise SystemExit("TRL recomputed activations or generated without its cache, which is unfair to it.")
     return meter.result()
 

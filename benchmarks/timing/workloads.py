@@ -15,9 +15,9 @@ _TAIL_SIGMA, _TAIL_QUANTILES = 0.63, 32
 
 @dataclass(frozen=True)
 class Workload:
-    """All that a side needs to know. Every response is `new_tokens` long, as the policy cannot end one."""
+    """All that a side needs to know. Except under grpo, every response is `new_tokens` long."""
 
-    method: str  # ppo, ppo_shared, rloo or reward
+    method: str  # ppo, ppo_shared, rloo, grpo, dpo or reward
     policy: str
     scorer: str  # a classifier of the policy's size, with one output
     rows: list[dict[str, Any]]  # for each iteration in turn, `batch` prompts or pairs
@@ -27,6 +27,9 @@ class Workload:
     samples: int = 1
     epochs: int = 1
     minibatches: int = 1
+    micro_batch: int | None = None  # responses or pairs per backward pass
+    lora_rank: int | None = None  # on all linear layers
+    slots: int | None = None  # the rows that our KV cache holds
     warmup: int = 1  # iterations that are not timed
     device: str = "cpu"
     options: dict[str, Any] = field(default_factory=dict)  # for one side's module or trainer
@@ -41,11 +44,16 @@ class Workload:
     def batch_of(self, iteration: int) -> list[dict[str, Any]]:
         return self.rows[iteration * self.batch : (iteration + 1) * self.batch]
 
-    def work(self, iteration: int) -> dict[str, int]:
-        """The sequences and real tokens that get a gradient, and the optimizer steps."""
-        if self.method == "reward":
-            tokens = sum(len(row["chosen_ids"] + row["rejected_ids"]) for row in self.batch_of(iteration))
+    def work(self, iteration: int, sampled: list[int]) -> dict[str, int]:
+        """The sequences and real tokens that get a gradient, and the optimizer steps, given the `sampled` lengths."""
+        rows = self.batch_of(iteration)
+        if self.method in ("reward", "dpo"):
+            ends = 2 * self.batch * (self.method == "dpo")
+            tokens = sum(len(row["chosen_ids"] + row["rejected_ids"]) for row in rows) + ends
             return {"sequences": 2 * self.batch, "tokens": tokens, "updates": 1}
+        if self.method == "grpo":
+            tokens = self.samples * sum(len(row["prompt_ids"]) for row in rows) + sum(sampled)
+            return {"sequences": self.batch * self.samples, "tokens": tokens, "updates": 1}
         sequences = self.batch * self.samples * self.epochs
         tokens = sequences * (self.prompt_tokens + self.new_tokens)
         return {"sequences": sequences, "tokens": tokens, "updates": self.epochs * self.minibatches}
@@ -54,6 +62,12 @@ class Workload:
 def text_hash(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
     """A reward that costs nothing, and hardly ever ties: a response with no advantage could be skipped."""
     return [zlib.crc32("".join(texts).encode()) / 2**32 for texts in zip(prompts, completions, strict=True)]
+
+
+def chat_rows(tokenizer: Any, questions: list[str]) -> list[dict[str, Any]]:
+    prompts = [[{"role": "user", "content": question}] for question in questions]
+    ids = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
+    return [{"prompt": prompt, "prompt_ids": own} for prompt, own in zip(prompts, ids, strict=True)]
 
 
 def one_token_words(tokenizer: Any) -> list[str]:
@@ -117,6 +131,6 @@ def pair_length(pair: dict[str, Any]) -> int:
 
 
 def _pair(tokenizer: Any, prompt: str, chosen: str, rejected: str) -> dict[str, Any]:
-    ids = tokenizer([prompt + chosen, prompt + rejected], verbose=False)["input_ids"]
+    ids = tokenizer([prompt + chosen, prompt + rejected, prompt], verbose=False)["input_ids"]
     texts = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
-    return {**texts, "chosen_ids": ids[0], "rejected_ids": ids[1]}
+    return {**texts, "chosen_ids": ids[0], "rejected_ids": ids[1], "prompt_ids": ids[2]}

@@ -12,8 +12,8 @@ from lit_rlhf.functional.sampling import exponentiate
 _BLOCK_ELEMENTS = {"cpu": 2**20}
 _DEFAULT_BLOCK_ELEMENTS = 2**26
 _MIN_BLOCK_WIDTH = 128
-# This many probabilities (128 MB) are kept for the backward pass, which computes the rest again.
-KEEP_ELEMENTS = 2**25
+# This many probabilities (384 MB) are kept for the backward pass, which computes the rest again.
+KEEP_ELEMENTS = 3 * 2**25
 
 
 def fused_logprobs(
@@ -23,28 +23,35 @@ def fused_logprobs(
     actions: Tensor,
     temperature: float,
     size: int | None = None,
+    cap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`logprobs_from_logits(hidden @ weight.T + bias, …)`, a block of the vocabulary at a time.
 
     hidden [M, H], weight [V, H], bias [V], actions [M]; returns log-probabilities and entropy, each [M].
-    Only the first `size` ids take part.
+    Only the first `size` ids take part. With a `cap`, each logit over the temperature, z, becomes cap × tanh(z / cap).
     """
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    keep = KEEP_ELEMENTS if torch.is_grad_enabled() else 0
-    return _FusedHead.apply(hidden.to(dtype), weight, bias, actions, temperature, keep, size or len(weight))
+    keep = KEEP_ELEMENTS if torch.is_grad_enabled() and not cap else 0
+    return _FusedHead.apply(
+        hidden.to(dtype), weight, bias, actions, temperature, keep, size or len(weight), cap
+    )
 
 
 def _blocks(hidden: Tensor, size: int) -> list[slice]:
     elements = _BLOCK_ELEMENTS.get(hidden.device.type, _DEFAULT_BLOCK_ELEMENTS)
-    width = max(elements // max(len(hidden), 1), _MIN_BLOCK_WIDTH)
+    width = max(elements // max(len(hidden), 1) // _MIN_BLOCK_WIDTH, 1) * _MIN_BLOCK_WIDTH
     return [slice(start, min(start + width, size)) for start in range(0, size, width)]
 
 
-def _block_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice, scale: float) -> Tensor:
+def _block_logits(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, block: slice, scale: float, cap: float | None
+) -> Tensor:
     logits = product(hidden, weight[block].to(hidden.dtype).T).float()
     if bias is not None:
         logits += bias[block]
+    if cap:
+        return logits.mul_(scale / cap).tanh_().mul_(cap)
     return logits if scale == 1 else logits.mul_(scale)
 
 
@@ -65,6 +72,7 @@ class _FusedHead(torch.autograd.Function):
         temperature: float,
         keep: int,
         size: int,
+        cap: float | None,
     ) -> tuple[Tensor, Tensor]:
         chosen = torch.zeros(len(hidden), dtype=torch.float32, device=hidden.device)
         blocks, kept = _blocks(hidden, size), []
@@ -72,7 +80,7 @@ class _FusedHead(torch.autograd.Function):
         peak, total, moment = (chosen.new_empty(len(blocks), len(hidden)) for _ in range(3))
         with torch.autocast(hidden.device.type, enabled=False):
             for index, block in enumerate(blocks):
-                logits = _block_logits(hidden, weight, bias, block, 1 / temperature)
+                logits = _block_logits(hidden, weight, bias, block, 1 / temperature, cap)
                 column, inside = _locate(actions, block)
                 torch.where(inside, logits.gather(1, column)[:, 0], chosen, out=chosen)
                 peak[index] = logits.amax(1)
@@ -85,7 +93,7 @@ class _FusedHead(torch.autograd.Function):
             peak_logprobs = peak - normalizer
             entropy = -(peak_logprobs.exp() * (moment + peak_logprobs * total)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, actions, peak, peak_logprobs, entropy, *kept)
-        ctx.temperature, ctx.size = temperature, size
+        ctx.temperature, ctx.size, ctx.cap = temperature, size, cap
         ctx.set_materialize_grads(False)
         return chosen - normalizer, entropy
 
@@ -107,7 +115,8 @@ class _FusedHead(torch.autograd.Function):
                 if index < len(kept):
                     weights = kept[index]
                 else:
-                    logits = _block_logits(hidden, weight, bias, block, scale)
+                    logits = _block_logits(hidden, weight, bias, block, scale, ctx.cap)
+                    slope = 1 - (logits / ctx.cap).square_() if ctx.cap else None
                     weights = exponentiate(logits.sub_(peak[index][:, None]))
                 factor, offset = upstream, peak_logprobs[index][:, None]  # p = weights × exp(offset)
                 if to_entropy is not None:
@@ -116,10 +125,12 @@ class _FusedHead(torch.autograd.Function):
                 to_logits = weights * (-factor * offset.exp())
                 column, inside = _locate(actions, block)
                 to_logits.scatter_add_(1, column, upstream * inside[:, None])
+                if ctx.cap:
+                    to_logits *= slope
                 if to_bias is not None:
                     to_bias[block] = to_logits.sum(0)
                 to_logits = to_logits.to(hidden.dtype)
                 to_hidden += product(to_logits, weight[block].to(hidden.dtype))
                 if to_weight is not None:
                     to_weight[block] = product(to_logits.T, hidden)
-        return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None, None, None
+        return to_hidden.to(hidden.dtype), to_weight, to_bias, None, None, None, None, None

@@ -20,6 +20,17 @@ class ModelOutput(NamedTuple):
     cache: Any
 
 
+class LinearHead(NamedTuple):
+    """An LM head whose logits are cap × tanh(scale × (W h + b) / cap)."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def finish(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
 def trunk_of(model: Any) -> Any:
     """The part that gives the hidden states, without any head."""
     trunk, table = model.base_model, model.get_input_embeddings()
@@ -70,34 +81,58 @@ def _bias(model: Any) -> Tensor | None:
     return outer[0] if inner is None else inner + outer[0]
 
 
-def has_linear_head(model: Any, inputs: dict[str, Any]) -> bool:
-    """Whether the logits are just a linear layer's output. Planted large values expose a cap or a scale."""
+def linear_head(model: Any, inputs: dict[str, Any]) -> LinearHead | None:
+    """What follows the LM head's linear layer, if the fused head can do it. Planted values show a cap or a scale."""
+    config = model.config.get_text_config(decoder=True)
+    scales = (
+        1.0,
+        getattr(config, "logit_scale", None) or 1.0,
+        1 / (getattr(config, "logits_scaling", None) or 1.0),
+    )
+    heads = [
+        LinearHead(scale, cap)
+        for cap in (None, getattr(config, "final_logit_softcapping", None))
+        for scale in scales
+    ]
 
     @torch.no_grad()
     def check() -> None:
         layer = model.get_output_embeddings()
         need(type(layer) is nn.Linear, "its LM head is no plain linear layer")
         need(not hasattr(model.config, "ngram"), "it predicts several tokens at once")
-        planted = torch.linspace(-500, 500, layer.out_features, device=model.device).to(model.dtype)[
+        planted = (500 * torch.linspace(-1, 1, layer.out_features, device=model.device) ** 5).to(model.dtype)[
             None, None
         ]
         with layer.register_forward_hook(lambda *_: planted.clone()):
             logits: Any = run_model(model, inputs, lambda hidden: hidden[:1, -1], logits=True).logits
-        expected = (planted + getattr(model, "final_logits_bias", 0))[0]
-        need(torch.equal(logits.float(), expected.float()), "it scales or caps its logits")
+        linear, tolerance = (
+            (planted + getattr(model, "final_logits_bias", 0))[0],
+            2 * torch.finfo(model.dtype).eps,
+        )
+        heads[:] = [
+            head
+            for head in heads
+            if logits.shape == linear.shape
+            and torch.allclose(logits.float(), head.finish(linear).float(), tolerance)
+        ]
+        need(heads, "it reshapes its logits")
 
-    return takes(model, "the fused LM head", check)
+    return heads[0] if takes(model, "the fused LM head", check) else None
 
 
 def score_actions(
-    model: Any, output: ModelOutput, actions: Tensor, temperature: float, size: int | None = None
+    model: Any,
+    head: LinearHead | None,
+    output: ModelOutput,
+    actions: Tensor,
+    temperature: float,
+    size: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Log-probabilities of actions [M] and the entropy, by the fused head unless the output has logits.
+    """Log-probabilities of actions [M] and the entropy: by the fused `head`, or else from the output's logits.
 
     The softmax is over the first `size` ids.
     """
-    if output.logits is not None:
-        return logprobs_from_logits(output.logits[:, :size], actions, temperature)
-    return fused_logprobs(
-        output.hidden, model.get_output_embeddings().weight, _bias(model), actions, temperature, size
-    )
+    if head is None:
+        return logprobs_from_logits(output.logits[:, :size], actions, temperature)  # type: ignore[index]
+    weight, cap = model.get_output_embeddings().weight, head.cap and head.cap / temperature
+    return fused_logprobs(output.hidden, weight, _bias(model), actions, temperature / head.scale, size, cap)

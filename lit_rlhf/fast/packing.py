@@ -1,11 +1,11 @@
 """Running a decoder over ragged continuations of shared prefixes.
 
-Packed, a prefix appears once with its continuations after it, and an attention mask lets each continuation
-see only the prefix and itself. That spares both the padding and the repeated prefixes, in one forward pass.
+Packed, all tokens form one row with no padding, in which a prefix appears once. Only attention sees them as sequences:
+it gathers each behind its prefix, and needs no mask.
 """
 
-import heapq
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -13,27 +13,22 @@ from torch import Tensor
 
 from lit_rlhf.fast.attention import skip_padding_check, unmasked
 from lit_rlhf.fast.head import trunk_of
+from lit_rlhf.fast.layouts import Scoring, accept_layouts, attend_causally, laid_out, refuse_layouts
 from lit_rlhf.fast.rotary import rotate_each_row_alone
 from lit_rlhf.fast.switch import need, takes, trial
 from lit_rlhf.functional.padding import Ids, padded_inputs, upload
 
-# Attention costs the square of a row's width, so rows are filled only to where that is still negligible.
-_ROW_WIDTH = 192
-# At this width attention takes about as long as the rest of a layer.
-_ATTENTION_BREAK_EVEN = 2000
-# A mask rules out flash attention, so packing must save at least this share of the tokens.
-_MIN_SAVING, _MIN_SAVING_ON_DEVICE = 0.08, 0.3
+# The gathers cost a little, so packing must save at least this share of the tokens.
+_MIN_SAVING = 0.05
+# Sequences of like length share a call of the attention kernel, until it would hold this much padding.
+_PADDING_PER_CALL = {"cpu": 48}
+_DEFAULT_PADDING_PER_CALL = 2048
 
 
 class ModelInputs(NamedTuple):
-    inputs: dict[str, Tensor]
+    inputs: dict[str, Any]
     # For each sequence in turn: the flat positions of its prefix's last token and of its continuation.
     positions: Tensor
-
-
-class Packing(NamedTuple):
-    rows: list[list[list[int]]]  # of groups of sequence numbers; a group shares one prefix
-    width: int
 
 
 def padded(
@@ -53,38 +48,57 @@ def padded(
     return ModelInputs(padded_inputs(rows, device), upload(torch.tensor(positions), device))
 
 
-def _arrange(prefixes: Sequence[Ids], continuations: Sequence[Ids]) -> Packing:
-    groups: list[list[int]] = []
-    sizes: list[int] = []
-    open_group: dict[tuple[int, ...], int] = {}
-    for index, (prefix, rest) in enumerate(zip(prefixes, continuations, strict=True)):
-        group = open_group.get(tuple(prefix))
-        if group is None or sizes[group] + len(rest) > max(2 * _ROW_WIDTH, 4 * len(prefix)):
-            group = open_group[tuple(prefix)] = len(groups)
-            groups.append([])
-            sizes.append(len(prefix))
-        groups[group].append(index)
-        sizes[group] += len(rest)
-    # Narrow rows spare attention, and wide ones are easier to fill evenly.
-    widths = [max(sizes) * times / 4 for times in (4, 5, 6, 8)] + [max(*sizes, _ROW_WIDTH)]
-    counts = {
-        min(len(groups), max(int(sum(sizes) / width) + extra, 1)) for width in widths for extra in (0, 1)
-    }
-    return min(
-        (_spread(groups, sizes, count) for count in sorted(counts)),
-        key=lambda packing: len(packing.rows) * packing.width * (1 + packing.width / _ATTENTION_BREAK_EVEN),
-    )
+class Packed:
+    """The layout of one row of M tokens. `sequences` lists each sequence's places in that row."""
+
+    def __init__(self, sequences: list[list[int]], tokens: int, device: torch.device) -> None:
+        allowed, padding = _PADDING_PER_CALL.get(device.type, _DEFAULT_PADDING_PER_CALL), 0
+        blocks: list[list[list[int]]] = []
+        for places in sorted(sequences, key=len, reverse=True):
+            if not blocks or (padding := padding + len(blocks[-1][0]) - len(places)) > allowed:
+                blocks.append([])
+                padding = 0
+            blocks[-1].append(places)
+        sources: list[int] = []
+        targets = [0] * tokens  # where each token's output is found. Any copy of a prefix will do
+        for block in blocks:
+            for places in block:
+                for at, place in enumerate(places, len(sources)):
+                    targets[place] = at
+                sources += places + [0] * (len(block[0]) - len(places))
+        self.shapes = [(len(block), len(block[0])) for block in blocks]
+        self.sources, self.targets = (upload(torch.tensor(each), device) for each in (sources, targets))
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        need(key.shape[::2] == (1, len(self.targets)), "its attention regroups the tokens")
+        sizes = [rows * width for rows, width in self.shapes]
+        gathered = (
+            each.squeeze(0).transpose(0, 1).index_select(0, self.sources).split(sizes)
+            for each in (query, key, value)
+        )
+        outputs = [
+            attend_causally(*(each.unflatten(0, shape).transpose(1, 2) for each in block), scoring)  # type: ignore[call-arg]
+            for shape, *block in zip(self.shapes, *gathered, strict=True)
+        ]
+        flat = [each.transpose(1, 2).flatten(0, 1) for each in outputs]
+        return (torch.cat(flat) if len(flat) > 1 else flat[0]).index_select(0, self.targets)[None]
 
 
-def _spread(groups: list[list[int]], sizes: list[int], count: int) -> Packing:
-    """The largest group first, each into the emptiest of `count` rows."""
-    rows: list[list[list[int]]] = [[] for _ in range(count)]
-    loads = [(0, row) for row in range(count)]
-    for group in sorted(range(len(groups)), key=lambda group: -sizes[group]):
-        load, row = loads[0]
-        rows[row].append(groups[group])
-        heapq.heapreplace(loads, (load + sizes[group], row))
-    return Packing(rows, max(loads)[0])
+def packed(prefixes: Sequence[Ids], continuations: Sequence[Ids], device: torch.device) -> ModelInputs:
+    tokens: list[tuple[int, int]] = []  # each one's position and id
+
+    def place(ids: Ids, position: int) -> list[int]:
+        tokens.extend(enumerate(ids, position))
+        return list(range(len(tokens) - len(ids), len(tokens)))
+
+    heads = {prefix: place(prefix, 0) for prefix in dict.fromkeys(map(tuple, prefixes))}
+    sequences, wanted = [], []
+    for prefix, rest in zip(prefixes, continuations, strict=True):
+        sequences.append(heads[tuple(prefix)] + place(rest, len(prefix)))
+        wanted.append(sequences[-1][len(prefix) - 1 :])
+    positions, ids = upload(torch.tensor(tokens).T.contiguous(), device)[:, None]
+    inputs = laid_out(Packed(sequences, len(tokens), device), ids, positions)
+    return ModelInputs(inputs, upload(torch.tensor(list(chain(*wanted))), device))
 
 
 def additive_mask(visible: Tensor, model: Any) -> Tensor:
@@ -94,45 +108,22 @@ def additive_mask(visible: Tensor, model: Any) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)[:, None]
 
 
-def _packed(
-    model: Any, prefixes: Sequence[Ids], continuations: Sequence[Ids], packing: Packing
-) -> ModelInputs:
-    (rows, width), device = packing, model.device
-    wanted: list[list[int]] = [[] for _ in prefixes]
-    # Each token's id, position, group and sequence. A prefix has sequence −1, and padding group −1.
-    table = torch.tensor([0, 0, -1, -1]).repeat(len(rows), width, 1)
-    for row, groups in enumerate(rows):
-        tokens: list[tuple[int, int, int, int]] = []
-        for group, members in enumerate(groups):
-            prefix = prefixes[members[0]]
-            tokens += [(token, position, group, -1) for position, token in enumerate(prefix)]
-            prefix_end = row * width + len(tokens) - 1
-            for member in members:
-                start, rest = row * width + len(tokens), continuations[member]
-                wanted[member] = [prefix_end, *range(start, start + len(rest))]
-                tokens += [
-                    (token, position, group, member) for position, token in enumerate(rest, len(prefix))
-                ]
-        table[row, : len(tokens)] = torch.tensor(tokens)
-    ids, position_ids, group_of, sequence_of = upload(table, device).permute(2, 0, 1).contiguous()
-    related = (sequence_of[:, None, :] == -1) | (sequence_of[:, None, :] == sequence_of[:, :, None])
-    visible = (related & (group_of[:, None, :] == group_of[:, :, None])).tril()
-    inputs = {"input_ids": ids, "position_ids": position_ids, "attention_mask": additive_mask(visible, model)}
-    return ModelInputs(
-        inputs, upload(torch.tensor([position for each in wanted for position in each]), device)
-    )
-
-
 class Packer:
     """Lays out batches for one decoder: packed where that is right for it and pays, otherwise padded."""
 
     def __init__(self, model: Any) -> None:
         self.rotary_limit = rotate_each_row_alone(model)
         self.fits = takes(model, "sequence packing", lambda: _check_packing(model))
-        self.plain_layers = self.fits
+        if not self.fits:
+            refuse_layouts(model)
+        self.plain_layers = self.fits and not any(_windows(model.config))
         self.needs_no_mask = takes(
             model, "attention without a mask", lambda: _check_unmasked(model, self.plain_layers)
         )
+
+    def switch_off(self, model: Any) -> None:
+        self.fits = False
+        refuse_layouts(model)
 
     def depends_on_length(self, longest: int) -> bool:
         return self.rotary_limit is not None and longest > self.rotary_limit
@@ -141,39 +132,50 @@ class Packer:
         longest = max(len(a) + len(b) for a, b in zip(prefixes, continuations, strict=True))
         if self.depends_on_length(longest):
             return padded(prefixes, continuations, model.device)
-        if self.fits:
-            packing = _arrange(prefixes, continuations)
-            saving = _MIN_SAVING if model.device.type == "cpu" else _MIN_SAVING_ON_DEVICE
-            if len(packing.rows) * packing.width <= (1 - saving) * len(prefixes) * longest:
-                return _packed(model, prefixes, continuations, packing)
+        tokens = sum(map(len, {*map(tuple, prefixes)})) + sum(map(len, continuations))
+        if self.fits and tokens <= (1 - _MIN_SAVING) * len(prefixes) * longest:
+            return packed(prefixes, continuations, model.device)
         inputs, positions = padded(prefixes, continuations, model.device)
         return ModelInputs(
             unmasked(inputs, plain_layers=self.plain_layers) if self.needs_no_mask else inputs, positions
         )
 
 
-def need_full_attention(config: Any) -> None:
-    """A window shows only on long inputs, so a short trial cannot rule it out."""
+def _windows(config: Any) -> list[int | None]:
+    """Each layer's window, or the one that all have. It shows only on long inputs, so no short trial would find it."""
     config = config.get_text_config(decoder=True)
-    layer_types = getattr(config, "layer_types", None)
-    windowed = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    is_full = set(layer_types) == {"full_attention"} if layer_types else not windowed
-    need(is_full, "not all of its layers have full attention")
+    window, kinds = getattr(config, "sliding_window", None) or None, getattr(config, "layer_types", None)
+    need(
+        set(kinds or ()) <= {"full_attention", "sliding_attention"}
+        and (kinds or not getattr(config, "attention_chunk_size", None)),
+        "some of its layers have neither full attention nor a sliding window",
+    )
+    return [window if kind == "sliding_attention" else None for kind in kinds] if kinds else [window]
+
+
+def need_full_attention(config: Any) -> None:
+    need(not any(_windows(config)), "not all of its layers have full attention")
 
 
 def _check_packing(model: Any) -> None:
+    config = model.config.get_text_config(decoder=True)
     need(not getattr(model, "_is_stateful", False), "it is recurrent")
-    need_full_attention(model.config)
-    is_sdpa = model.config.get_text_config()._attn_implementation == "sdpa"
-    need(
-        is_sdpa and getattr(model, "_supports_attention_backend", False),
-        "its attention takes no mask of ours",
-    )
-    prefixes, continuations = [(1, 2, 3), (1, 2, 3), (3,)], [(2, 1), (0, 3, 2), (1, 1)]
+    need(getattr(model, "_supports_attention_backend", False), "its attention cannot be replaced")
+    need(not getattr(config, "attn_temperature_tuning", False), "its attention counts the tokens of a row")
+    expected, found = _windows(config), []
+    accept_layouts(model)
+    rows = [(1, 2, 3), (1, 2, 3), (3,)], [(2, 1), (0, 3, 2), (1, 1)], model.device
+    inputs, positions = packed(*rows)
 
-    trial(
-        lambda: _hidden(model, *_packed(model, prefixes, continuations, Packing([[[0, 1], [2]]], 11))),
-        lambda: _hidden(model, *padded(prefixes, continuations, model.device)),
+    def noting(*arguments: Any, attend: Any = inputs["layout"].attend) -> Tensor:
+        found.append(arguments[-1].window or None)
+        return attend(*arguments)
+
+    inputs["layout"].attend = noting
+    trial(lambda: _hidden(model, inputs, positions), lambda: _hidden(model, *padded(*rows)))
+    need(
+        found == expected or set(found) == set(expected) == {expected[0]},
+        "its attention is not told of its sliding window",
     )
 
 
@@ -186,5 +188,5 @@ def _check_unmasked(model: Any, plain_layers: bool) -> None:
     )
 
 
-def _hidden(model: Any, inputs: dict[str, Tensor], positions: Tensor) -> list[Tensor]:
+def _hidden(model: Any, inputs: dict[str, Any], positions: Tensor) -> list[Tensor]:
     return [trunk_of(model)(**inputs, use_cache=False)[0].flatten(0, 1)[positions]]

@@ -1,7 +1,8 @@
 """Matrix products by the fastest library at hand.
 
-For fp32 on a CPU torch calls MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also
-holds, is over twice as fast there. The choice rests on shapes alone, never on a timing, so runs repeat exactly.
+For fp32 on a CPU torch calls MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also holds, is
+up to twice as fast there. With AVX2 alone it is the slower, except with packed weights. The choice rests on the CPU's
+instructions and on shapes, never on a timing, so runs repeat exactly.
 """
 
 from typing import Any
@@ -11,19 +12,24 @@ from torch import Tensor, nn
 
 # Below these, setting oneDNN up for a new shape costs more than it saves.
 MIN_ROWS, MIN_WEIGHTS = 8, 2**16
-HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith(
-    "AVX"
-)
+_CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
+HAS_ONEDNN, HAS_AVX512 = _CAPABILITY.startswith("AVX"), _CAPABILITY == "AVX512"
+
+
+def suits_packing(weight: Tensor) -> bool:
+    return HAS_ONEDNN and _is_plain_fp32(weight) and weight.numel() >= MIN_WEIGHTS
 
 
 def suits_onednn(weight: Tensor) -> bool:
+    return HAS_AVX512 and suits_packing(weight)
+
+
+def _is_plain_fp32(tensor: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
-        and HAS_ONEDNN
-        and type(weight) in (Tensor, nn.Parameter)
-        and weight.is_cpu
-        and weight.dtype == torch.float32
-        and weight.numel() >= MIN_WEIGHTS
+        and type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
         and not torch.is_autocast_enabled("cpu")
     )
@@ -51,8 +57,19 @@ def _pays(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """left [M, K] @ right [K, N], without gradients."""
-    return onednn_linear(_row_major(left), right.T) if _pays(left, right) else left @ right
+    """left [M, K] @ right [K, N], without gradients. Either may be the large one."""
+    is_long = left.shape[1] >= MIN_ROWS <= right.shape[1] and left.dtype == right.dtype and suits_onednn(left)
+    return onednn_linear(_row_major(left), right.T) if is_long or _pays(left, right) else left @ right
+
+
+def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, without gradients."""
+    return (onednn_linear if _pays(inputs, weight) else nn.functional.linear)(inputs, weight, bias)
+
+
+def weight_gradient(upstream: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """From [M, out] and [M, in]. It is laid out as the weight is, or autograd would copy it."""
+    return product(upstream.T, inputs) if weight.is_contiguous() else product(inputs.T, upstream).T
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -82,9 +99,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             to_inputs = onednn_linear(flat, weight.T).view(*upstream.shape[:-1], -1)
         if ctx.needs_input_grad[1]:
-            rows = inputs.reshape(len(flat), -1).contiguous()
-            # Laid out as the weight is, or autograd would copy it.
-            to_weight = product(flat.T, rows) if weight.is_contiguous() else product(rows.T, flat).T
+            to_weight = weight_gradient(flat, inputs.reshape(len(flat), -1).contiguous(), weight)
         if ctx.needs_input_grad[2]:
             to_bias = flat.sum(0)
         return to_inputs, to_weight, to_bias

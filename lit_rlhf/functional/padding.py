@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 Ids = Sequence[int]
 
 
-def pad_right(rows: Sequence[Ids], value: int = 0) -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+def pad_right(rows: Sequence[Sequence[float]], value: int = 0, dtype: torch.dtype = torch.long) -> Tensor:
+    tensors = [torch.tensor(row, dtype=dtype) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=value)
 
 

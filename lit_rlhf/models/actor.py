@@ -64,6 +64,7 @@ class Sampling:
     # Under sharded generation, tells the other ranks whether this one has a pass to run, and returns
     # whether any has.
     any_rank: Callable[[bool], bool] | None = None
+    slots: Count | None = None  # the most rows at once, for an actor that `refills`. Default: all
 
     def __post_init__(self) -> None:
         check_options(Sampling, vars(self))
@@ -73,6 +74,7 @@ class Actor(nn.Module, ABC):
     """A Hugging Face model as a policy. Position t of every output scores action t."""
 
     auto_class: ClassVar[Any]
+    refills = False  # `sample` takes any number of rows, and holds only `Sampling.slots` of them at once
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         super().__init__()
@@ -128,9 +130,6 @@ class Actor(nn.Module, ABC):
     def compile_decoding(self, device: torch.device) -> None:
         """Sample through `torch.compile` from now on."""
         raise UserError("compile_decoding serves causal models only.")
-
-    def release_caches(self) -> None:
-        """Free what sampling keeps between calls, before an update needs the room."""
 
     def add_value_head(self) -> nn.Linear:
         self.value_head = nn.Linear(self.head.weight.shape[1], 1, dtype=torch.float32)

@@ -9,105 +9,23 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from lit_rlhf.common import require
-from lit_rlhf.fast.attention import CACHE
-from lit_rlhf.fast.cache import grow_in_place
-from lit_rlhf.fast.compiled import StaticDecoder, StaticSteps
-from lit_rlhf.fast.head import ModelOutput, run_model
-from lit_rlhf.fast.packing import Packer, additive_mask, padded
-from lit_rlhf.fast.switch import fits, need, takes
-from lit_rlhf.functional.padding import padded_inputs
+from lit_rlhf.fast.compiled import StaticStep
+from lit_rlhf.fast.packing import Packer, padded
+from lit_rlhf.fast.slots import SlotDecoder
+from lit_rlhf.fast.switch import fits, takes
 from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.models.balancing import BalancingLoss
-from lit_rlhf.models.decoding import Decoder, TokenActor, decoding_trial, run_last
+from lit_rlhf.models.decoders import CachedDecoder, PlainDecoder, RestartingDecoder
+from lit_rlhf.models.decoding import TokenActor, decoding_trial
 from lit_rlhf.models.targets import Target, Targets
 from lit_rlhf.models.text import context_length, text_ids
+from lit_rlhf.models.writing import Batcher, Decoder, Waves
 from lit_rlhf.records import Prompt
+from lit_rlhf.records.requests import Requests
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
 # How much of the prompt a response is read behind, so that its first space survives (de)tokenising.
 _LEAD_TOKENS = 4
-
-
-class CachedDecoder:
-    """Decodes over the model's KV cache, with prompts padded on the left and explicit positions.
-
-    With `own_masks`, steps get a finished mask. transformers would ask the device whether one is needed.
-    """
-
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]], own_masks: bool = False) -> None:
-        self.model, self.own_masks = model, own_masks
-        self.ragged = len(set(map(len, prompts))) > 1
-        reverse = padded_inputs([prompt[::-1] for prompt in prompts], model.device)
-        self.prompts, self.mask = reverse["input_ids"].flip(1), reverse["attention_mask"].flip(1)
-        self.cache: Any = None
-
-    def _run(self, ids: Tensor, mask: Tensor | None) -> ModelOutput:
-        positions = (self.mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
-        output = run_last(self.model, {**inputs, CACHE: self.cache, "use_cache": True})
-        self.cache = output.cache
-        return output
-
-    def start(self) -> ModelOutput:
-        output = self._run(self.prompts, None if self.own_masks and not self.ragged else self.mask)
-        need(self.cache is not None, "it returns none")
-        grow_in_place(self.model, self.cache)
-        return output
-
-    def keep(self, rows: Tensor) -> None:
-        self.cache.reorder_cache(rows)
-        self.mask = self.mask[rows]
-
-    def advance(self, tokens: Tensor) -> ModelOutput:
-        self.mask = torch.nn.functional.pad(self.mask, (0, 1), value=1)
-        if not self.own_masks:
-            return self._run(tokens[:, None], self.mask)
-        return self._run(
-            tokens[:, None], additive_mask(self.mask[:, None] == 1, self.model) if self.ragged else None
-        )
-
-
-class PlainDecoder:
-    """Reads every sequence anew for each token: slow, and right for any causal model."""
-
-    def __init__(self, model: Any, prompts: list[tuple[int, ...]]) -> None:
-        self.model = model
-        self.rows = prompts
-
-    def start(self) -> ModelOutput:
-        inputs, positions = padded(self.rows, [()] * len(self.rows), self.model.device)
-        inputs_without_cache = {**inputs, "use_cache": False}
-        return run_model(
-            self.model, inputs_without_cache, lambda hidden: hidden.flatten(0, 1)[positions], logits=True
-        )
-
-    def keep(self, rows: Tensor) -> None:
-        self.rows = [self.rows[row] for row in rows.tolist()]
-
-    def advance(self, tokens: Tensor) -> ModelOutput:
-        self.rows = [(*row, token) for row, token in zip(self.rows, tokens.tolist(), strict=True)]
-        return self.start()
-
-
-class RestartingDecoder:
-    """Fills the KV cache anew when a row passes `limit`, where a rotary scheme changes for all its positions."""
-
-    def __init__(
-        self, make: Callable[[list[tuple[int, ...]]], Decoder], prompts: list[tuple[int, ...]], limit: int
-    ) -> None:
-        self.make, self.rows, self.limit = make, prompts, limit
-
-    def start(self) -> ModelOutput:
-        self.inner = self.make(self.rows)
-        return self.inner.start()
-
-    def keep(self, rows: Tensor) -> None:
-        self.rows = [self.rows[row] for row in rows.tolist()]
-        self.inner.keep(rows)
-
-    def advance(self, tokens: Tensor) -> ModelOutput:
-        self.rows = [(*row, token) for row, token in zip(self.rows, tokens.tolist(), strict=True)]
-        return self.start() if self.limit + 1 in map(len, self.rows) else self.inner.advance(tokens)
 
 
 @torch.no_grad()
@@ -120,9 +38,14 @@ def _require_rows_apart(model: Any) -> None:
     )
 
 
+def _check(model: Any, batcher: Batcher) -> Callable[[], None]:
+    return partial(decoding_trial, model, batcher, Waves(partial(PlainDecoder, model), 3))
+
+
 class CausalActor(TokenActor):
     auto_class = AutoModelForCausalLM
     balancing: BalancingLoss | None = None
+    refills = True
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         self.packer = Packer(model)
@@ -130,11 +53,13 @@ class CausalActor(TokenActor):
             model.dtype == torch.float32 and model.device.type != "meta"
         ):  # in 16 bits, rounding could look like it
             _require_rows_apart(model)
-        cached = partial(CachedDecoder, own_masks=self.packer.fits)
-        self.cached = model.device.type != "meta" and fits(
-            model, "a KV cache", lambda: decoding_trial(model, cached, PlainDecoder)
+        self.has_slots = self.packer.fits and fits(
+            model, "continuous batching", _check(model, SlotDecoder(model, 3))
         )
-        self.static_steps: StaticSteps | None = None
+        self.cached = model.device.type != "meta" and fits(
+            model, "transformers' KV cache", _check(model, Waves(partial(CachedDecoder, model), 3))
+        )
+        self.static_step: StaticStep | None = None
         super().__init__(model, tokenizer, settings)
         self.targets = Targets(self.template, self.ends)
         if (length := context_length(model.config, tokenizer)) is not None:
@@ -147,35 +72,33 @@ class CausalActor(TokenActor):
             self.prompt_limit = min(self.prompt_limit, room)
 
     def compile_decoding(self, device: torch.device) -> None:
-        def uncompiled(model: Any, prompts: list[tuple[int, ...]]) -> Decoder:
-            return StaticDecoder(CachedDecoder(model, prompts), StaticSteps(), 2)
-
-        check = partial(decoding_trial, self.model, uncompiled, PlainDecoder)
+        model, head = self.model, self.fused_head
         require(
-            self.packer.fits and self.fused_head and takes(self.model, "a static KV cache", check),
-            f"compile_decoding does not fit {type(self.model).__name__}: it needs fast_paths, full attention in "
-            "every layer and a plain linear LM head.",
+            self.packer.fits
+            and head is not None
+            and takes(model, "a static step", _check(model, SlotDecoder(model, 3, static=StaticStep(head)))),
+            f"compile_decoding does not fit {type(model).__name__}: it needs fast_paths, full attention or a sliding "
+            "window in every layer, and a linear LM head.",
         )
-        self.static_steps = self.static_steps or StaticSteps.compiled(device)
-
-    def release_caches(self) -> None:
-        if self.static_steps is not None:
-            self.static_steps.release()
+        self.static_step = self.static_step or StaticStep.compiled(head, device)  # type: ignore[arg-type]
 
     @property
-    def _packing_obstacle(self) -> str | None:
-        return "decoding is compiled" if self.static_steps else super()._packing_obstacle
+    def _copying_obstacle(self) -> str | None:
+        return "decoding is compiled" if self.static_step else None
+
+    def _batcher(self, requests: Requests, slots: int) -> Batcher:
+        if self.has_slots and self.packer.fits and not self.packer.depends_on_length(requests.longest):
+            return SlotDecoder(self.model, slots, may_share=not requests.continues, static=self.static_step)
+        return super()._batcher(requests, slots)
 
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
         if not self.cached:
             return PlainDecoder(self.model, prompts)
-        make, limit = partial(CachedDecoder, self.model, own_masks=self.packer.fits), self.packer.rotary_limit
-        if limit and max(map(len, prompts)) + self.settings.max_new_tokens > limit:
-            return RestartingDecoder(make, prompts, limit)
-        decoder = make(prompts)
-        if self.static_steps is None:
-            return decoder
-        return StaticDecoder(decoder, self.static_steps, self.settings.max_new_tokens)
+        make, limit = partial(CachedDecoder, self.model), self.packer.rotary_limit
+        return RestartingDecoder(make, prompts, limit) if limit else make(prompts)
+
+    def _idle_pass(self, batcher: Batcher) -> None:
+        PlainDecoder(self.model, [(0,)]).start()
 
     def _inputs(self, rollout: Rollout) -> tuple[dict[str, Any], Callable[[Tensor], Tensor]]:
         # The prompt's last token predicts the first action, and the last action predicts nothing.

@@ -1,57 +1,41 @@
 """What causal models and encoder-decoders share: actions are tokens, written one at a time."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_rlhf.common import formerly, require
-from lit_rlhf.fast.head import ModelOutput, has_linear_head, run_model, score_actions
-from lit_rlhf.fast.kernels import packed_weights
+from lit_rlhf.common import UserError, formerly, require
+from lit_rlhf.fast.head import ModelOutput, linear_head, run_model, score_actions
+from lit_rlhf.fast.merging import decoding_weights
 from lit_rlhf.fast.shortcuts import sparse_tied_lookups
 from lit_rlhf.fast.switch import trial
 from lit_rlhf.functional.padding import pad_right, upload
-from lit_rlhf.functional.sampling import choose, seeded_uniforms
-from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.loading.adapting import adapter_of
+from lit_rlhf.models.actor import Actor, ActorSettings, Sampling
 from lit_rlhf.models.stopping import TurnEnds, completes_stop_string
 from lit_rlhf.models.targets import Target
 from lit_rlhf.models.text import text_ids
+from lit_rlhf.models.writing import Batcher, Decoder, Waves, Writer
+from lit_rlhf.records.requests import Request, Requests, SingleTurns, Written
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
-
-# Asking a GPU which rows have finished stalls it, so it is asked only this often.
-CPU_CHECK_EVERY, DEVICE_CHECK_EVERY = 1, 8
-
-
-class Decoder(Protocol):
-    """A batch of growing sequences. Each output is of every row's last position."""
-
-    def start(self) -> ModelOutput: ...
-
-    def keep(self, rows: Tensor) -> None:
-        """Go on with these rows, which may repeat."""
-
-    def advance(self, tokens: Tensor) -> ModelOutput: ...
 
 
 def run_last(model: Any, inputs: dict[str, Any]) -> ModelOutput:
     return run_model(model, inputs, lambda hidden: hidden[:, -1], logits=True)
 
 
-def decoding_trial(model: Any, fast: Callable[..., Decoder], plain: Callable[..., Decoder]) -> None:
-    """Raise `Unfit` unless two kinds of decoder agree through padding, repeating and dropping rows."""
+def decoding_trial(model: Any, fast: Batcher, plain: Batcher) -> None:
+    """Raise `Unfit` unless two decoders of three rows agree through padding, repeating and dropping rows."""
 
-    def last_output(make: Callable[..., Decoder]) -> list[Any]:
-        decoder = make(model, [(1, 2, 3, 1, 3, 2), (2,)])
-        decoder.start()
-        decoder.keep(torch.tensor([1, 0, 1], device=model.device))
-        decoder.advance(torch.tensor([1, 2, 3], device=model.device))
-        decoder.keep(torch.tensor([1, 2], device=model.device))
-        return list(decoder.advance(torch.tensor([3, 1], device=model.device))[:2])
+    def last_output(batcher: Batcher) -> list[Any]:
+        batcher.admit([Request(0, prompt, None, 3) for prompt in [(2,), (1, 2, 3, 1, 3, 2), (2,)]], [])
+        batcher.advance(torch.tensor([1, 2, 3], device=model.device))
+        batcher.keep([1, 2])
+        return list(batcher.advance(torch.tensor([3, 1], device=model.device))[:2])
 
     trial(lambda: last_output(fast), lambda: last_output(plain))
 
@@ -66,7 +50,7 @@ class TokenActor(Actor):
             rows, 1 + max(*tokenizer.get_vocab().values(), *(n for n in self.end_tokens if n < rows), 0)
         )
         probe = Rollout.unscored([TokenizedPrompt((1, 2))], [""], [[1]], [True])
-        self.fused_head = has_linear_head(model, self._inputs(probe)[0])
+        self.fused_head = linear_head(model, self._inputs(probe)[0])
 
     @abstractmethod
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder: ...
@@ -79,14 +63,13 @@ class TokenActor(Actor):
     def head(self) -> nn.Linear:
         return self.model.get_output_embeddings()
 
+    def _batcher(self, requests: Requests, slots: int) -> Batcher:
+        return Waves(self._decoder, slots)
+
     @property
-    def _packing_obstacle(self) -> str | None:
-        """Why the weights cannot be packed for decoding."""
-        return (
-            "under LoRA, a second copy would be the largest cost in memory"
-            if adapter_of(self.model)
-            else None
-        )
+    def _copying_obstacle(self) -> str | None:
+        """Why decoding cannot have a copy of the weights."""
+        return None
 
     def _score(
         self, rollout: Rollout, temperature: float | None
@@ -99,104 +82,68 @@ class TokenActor(Actor):
             return output.hidden, None, None
         actions = upload(rollout.actions[rollout.attention_mask], output.hidden.device)
         size = None if rollout.sampled is None else self.writable
-        return output.hidden, *score_actions(self.model, output, actions, temperature, size)
+        return output.hidden, *score_actions(self.model, self.fused_head, output, actions, temperature, size)
 
-    @torch.no_grad()
     def sample(
         self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
     ) -> Rollout:
+        requests = SingleTurns([prompt.ids for prompt in prompts], seeds, self.settings.max_new_tokens)
+        self.serve(requests, sampling)
+        return self.rollout_of(prompts, requests.in_order())
+
+    @torch.no_grad()
+    def serve(self, requests: Requests, sampling: Sampling) -> None:
+        """Answer each request as it comes, until there are no more."""
+        slots = min(sampling.slots or requests.size, requests.size)
         obstacle = (
-            "sharded weights come and go with each pass" if sampling.any_rank else self._packing_obstacle
+            "sharded weights come and go with each pass" if sampling.any_rank else self._copying_obstacle
         )
-        with packed_weights(self.model, len(prompts), obstacle):
-            actions, mask, logprobs, values, stopped = self._decode(prompts, seeds, sampling)
-        require(
-            logprobs[mask].isfinite().all(),
-            "The model's outputs are NaN or infinite. Lower lr if it was training, and use bf16-mixed, not 16-mixed.",
+        batcher = self._batcher(requests, slots)
+        with decoding_weights(self.model, slots, obstacle), self._in_lockstep(batcher, sampling.any_rank):
+            Writer(batcher, sampling, self.writable, self._values, self.has_ended).serve(requests)
+
+    def has_ended(self, actions: list[int]) -> bool:
+        """Whether a response stops with its last token."""
+        stop, after = self.settings.stop, self.settings.stop_after
+        return actions[-1] in self.end_tokens or bool(
+            stop and len(actions) > after and completes_stop_string(self.tokenizer, actions, stop)
         )
-        lengths = mask.sum(1).tolist()
-        rows = zip(prompts, actions.tolist(), lengths, strict=True)
-        texts = [self._response_text(prompt, row[:length]) for prompt, row, length in rows]
-        padded = [torch.where(mask, each, 0)[:, : max(lengths)] for each in (actions, logprobs, values)]
-        fields = (padded[0], mask[:, : max(lengths)], padded[1], padded[2], stopped)
-        return Rollout(list(prompts), texts, *fields, sampled=torch.ones_like(stopped))
 
-    def _decode(
-        self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], sampling: Sampling
-    ) -> list[Tensor]:
-        """Actions, mask, log-probabilities and values [N, max_new_tokens], and which rows stopped [N]."""
-        device, settings, limit = self.model.device, self.settings, self.settings.max_new_tokens
-        uniforms = seeded_uniforms(seeds, limit).to(device)
-        actions, mask = (
-            torch.zeros_like(uniforms, dtype=torch.long),
-            torch.zeros_like(uniforms, dtype=torch.bool),
+    def rollout_of(self, prompts: Sequence[TokenizedPrompt], rows: Sequence[Written]) -> Rollout:
+        texts = [self._response_text(prompt, row.actions) for prompt, row in zip(prompts, rows, strict=True)]
+        rollout = Rollout.unscored(
+            prompts, texts, [row.actions for row in rows], [row.stopped for row in rows]
         )
-        logprobs, values = torch.zeros_like(uniforms), torch.zeros_like(uniforms)
-        stopped = torch.zeros(len(prompts), dtype=torch.bool, device=device)
-        ends = torch.tensor(self.end_tokens, dtype=torch.long, device=device)
-        check_every = CPU_CHECK_EVERY if device.type == "cpu" else DEVICE_CHECK_EVERY
+        logprobs = pad_right([row.logprobs for row in rows], dtype=torch.float32)
+        values = pad_right([row.values for row in rows], dtype=torch.float32)
+        return replace(
+            rollout, old_logprobs=logprobs, values=values, sampled=torch.ones_like(rollout.stopped)
+        )
 
-        unique, places = distinct(prompts)
-        decoder = self._decoder(unique)
-        hidden, logits, _ = decoder.start()
-        if len(unique) < len(prompts):
-            assert logits is not None
-            places = places.to(device)
-            decoder.keep(places)
-            hidden, logits = hidden[places], logits[places]
+    @contextmanager
+    def _in_lockstep(self, batcher: Batcher, any_rank: Callable[[bool], bool] | None) -> Iterator[None]:
+        """Announce each pass, and then run idle ones while other ranks still need this one's shards."""
+        if any_rank is None:
+            yield
+            return
 
-        live = torch.arange(len(prompts), device=device)
-        for position in range(limit):
-            assert logits is not None
-            tokens, logprobs[live, position] = choose(
-                logits[:, : self.writable],
-                uniforms[live, position],
-                sampling.temperature,
-                any_greedy=None in seeds,
-                top_k=sampling.top_k,
-                top_p=sampling.top_p,
-            )
-            actions[live, position], values[live, position] = tokens, self._values(hidden)
-            mask[live, position] = ~stopped[live]
-            stopped[live] |= torch.isin(tokens, ends)
-            is_last, checks = position + 1 == limit, (position + 1) % check_every == 0
-            if settings.stop and (is_last or checks):
-                first = max(position // check_every * check_every, settings.stop_after)
-                lengths = self._stop_lengths(actions[live, : position + 1].tolist(), first).to(device)
-                mask[live] &= torch.arange(limit, device=device) < lengths[:, None]
-                stopped[live] |= lengths <= position + 1
-            if is_last:
-                break
-            if checks and len(going := (~stopped[live]).nonzero()[:, 0]) < len(live):
-                if len(going) == 0:
-                    break
-                decoder.keep(going)
-                live, tokens = live[going], tokens[going]
-            if sampling.any_rank:
-                sampling.any_rank(True)
-            hidden, logits, _ = decoder.advance(tokens)
-        if sampling.any_rank:
-            self._idle(decoder, sampling.any_rank)
-        return [each.cpu() for each in (actions, mask, logprobs, values, stopped)]
+        def announce(*_: Any) -> None:
+            any_rank(True)
 
-    def _stop_lengths(self, rows: list[list[int]], first: int) -> Tensor:
-        """Each row's length up to its first stop string that ends at `first` or later, or more than any length."""
-
-        def length(row: list[int]) -> int:
-            ends = range(first + 1, len(row) + 1)
-            stops = (
-                end for end in ends if completes_stop_string(self.tokenizer, row[:end], self.settings.stop)
-            )
-            return next(stops, self.settings.max_new_tokens + 1)
-
-        return torch.tensor([length(row) for row in rows])
-
-    def _idle(self, decoder: Decoder, any_rank: Callable[[bool], bool]) -> None:
-        """Keep one row running while other ranks still need this one's shards."""
-        first = torch.zeros(1, dtype=torch.long, device=self.model.device)
-        decoder.keep(first)
+        failure = None
+        try:
+            with self.model.register_forward_pre_hook(announce):
+                yield
+        except UserError as error:
+            failure = error
         while any_rank(False):
-            decoder.advance(first)
+            self._idle_pass(batcher)
+        if failure:
+            raise failure
+
+    def _idle_pass(self, batcher: Batcher) -> None:
+        batcher.keep([])
+        batcher.advance(torch.zeros(1, dtype=torch.long, device=self.model.device))
 
     @formerly("replay")
     def teacher_force(self, prompts: Sequence[TokenizedPrompt], responses: Sequence[str]) -> Rollout:

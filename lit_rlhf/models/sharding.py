@@ -48,7 +48,7 @@ def shard(
         for name, each in network.named_parameters():
             local(each).copy_(stored[name][slice(*own_rows(len(each), mesh))])
     if hasattr(network, "sample"):
-        register_fsdp_forward_method(network, "sample")
+        register_fsdp_forward_method(network, "serve" if hasattr(network, "serve") else "sample")
 
 
 def own_rows(count: int, mesh: DeviceMesh) -> tuple[int, int]:

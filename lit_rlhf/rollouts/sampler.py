@@ -34,8 +34,6 @@ class LocalSampler:
     def sample(
         self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], temperature: float
     ) -> Rollout:
-        sampling = Sampling(temperature, any_rank=self.ranks.any if self.stays_sharded else None)
-
         def sample(rows: list[int]) -> Rollout:
             return self.actor.sample([prompts[row] for row in rows], [seeds[row] for row in rows], sampling)
 
@@ -45,7 +43,8 @@ class LocalSampler:
             if self.batch_tokens
             else self.batch_size
         )
-        pieces, own = self.ranks.micro_batches(range(len(prompts)), limit), []
+        sampling = Sampling(temperature, any_rank=self.ranks.any if self.stays_sharded else None, slots=limit)
+        pieces, own = self.ranks.micro_batches(range(len(prompts)), None if self.actor.refills else limit), []
 
         def sample_own() -> tuple[list[str], int]:
             own.extend(self.ranks.attempt_all(sample, pieces))
@@ -63,7 +62,6 @@ class LocalSampler:
             cast_weights(self.actor),
         ):
             texts, widths = zip(*self.ranks.gather(sample_own), strict=True)
-        self.actor.release_caches()
         return self._merged(
             own, pieces, list(prompts), [text for part in texts for text in part], max(widths)
         )

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_rlhf.common import UserError
+from lit_rlhf.fast.slots import PREFILL_TOKENS
 from lit_rlhf.models.layers import blocks, linear_layers, name_in_block
 from lit_rlhf.models.sharding import is_sharded, local
 
@@ -148,17 +149,22 @@ class Footprint:
         return self._block_bytes(self.trained[0]) * 2 / 3 + self._logit_bytes
 
     @property
-    def _rollout_token(self) -> float:
-        """The KV cache, and the pass over the prompts."""
+    def _cache_token(self) -> float:
         config = self.config
         heads = getattr(config, "num_attention_heads", 1)
         width = (getattr(config, "num_key_value_heads", None) or heads) * (
             getattr(config, "head_dim", None) or config.hidden_size // heads
         )
-        return (
-            2 * len(blocks(self.trained[0])) * width * self.compute_bytes
-            + self._block_bytes(self.trained[0]) * 2 / 3
-        )
+        return 2 * len(blocks(self.trained[0])) * width * self.compute_bytes
+
+    @property
+    def _has_slots(self) -> bool:
+        return getattr(self.trained[0], "has_slots", False)
+
+    @property
+    def _rollout_token(self) -> float:
+        """Without slots, all prompts are read in one pass."""
+        return self._cache_token + (0 if self._has_slots else self._block_bytes(self.trained[0]) * 2 / 3)
 
     @property
     def _before_update(self) -> float:
@@ -167,7 +173,8 @@ class Footprint:
 
     @property
     def _before_rollout(self) -> float:
-        return self.resting + self._pass_weights(self.trained[0], whole=not self.stays_sharded)
+        prefill = self._has_slots * PREFILL_TOKENS * (self._cache_token + self._block_bytes(self.trained[0]))
+        return self.resting + prefill + self._pass_weights(self.trained[0], whole=not self.stays_sharded)
 
     def budgets(self, capacity: float) -> Budgets:
         def fitting(held: float, per_token: float) -> int:

@@ -15,7 +15,7 @@ from benchmarks.learning.task import Run
 from benchmarks.timing import ours
 from benchmarks.timing.flops import Shape, iteration_flops
 from benchmarks.timing.meter import require_work
-from benchmarks.timing.sizes import SIZES, make_workload
+from benchmarks.timing.sizes import SIZES, chat_workload, make_workload
 from benchmarks.timing.workloads import Workload, long_tail
 
 # A token costs 24 × 2² = 96 in the layer, 4 × 2 = 8 for each token that it attends to, and 40 in the head.
@@ -55,6 +55,27 @@ def test_flops_equal_what_torch_counts(tiny):
         model(torch.ones(1, 5, dtype=torch.long))
     masked = shape.layers * 4 * shape.width * 10  # plain attention also computes the 10 pairs that it hides
     assert counter.get_total_flops() == shape.trunk(2, [3]) + shape.head(5) + masked
+
+
+def test_flops_of_a_llama_equal_what_torch_counts(tmp_path):
+    folder = chat_workload("long", SIZES["tiny"], 1, None, tmp_path).policy
+    model, shape = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager"), Shape.of(folder)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(torch.ones(1, 5, dtype=torch.long))
+    assert counter.get_total_flops() == pytest.approx(
+        shape.trunk(2, [3]) + shape.head(5) + 2 * 4 * 48 * 10, abs=200
+    )
+
+
+@pytest.mark.parametrize("name", ["long_lora", "ragged"])
+def test_all_that_is_sampled_gets_a_gradient(name, tmp_path):
+    workload = replace(chat_workload(name, SIZES["tiny"], 1, None, tmp_path), warmup=0)
+    result = ours.run(workload)
+    assert len(set(result["timed"][0]["sampled"])) > 3
+    require_work("ours", result, workload, torch.get_num_threads())
+    with pytest.raises(SystemExit, match="other work"):
+        result = ours.run(replace(workload, options={"mask_truncated_completions": True}))
+        require_work("ours", result, workload, torch.get_num_threads())
 
 
 def test_the_long_tail_is_as_stated():

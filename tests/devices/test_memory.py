@@ -56,5 +56,5 @@ def check_gpu(*flags):
 def test_the_gpu_check_runs_on_a_cpu():
     Job(check_gpu, "--device", "cpu").succeed()
     rows = [line.split(" | ") for line in Path("gpu_check.md").read_text().splitlines()[4:]]
-    assert [row[2] for row in rows] == ["yes", "yes", "n/a", "n/a", "n/a", "n/a"]
+    assert [row[2] for row in rows] == ["yes", "yes", "n/a", "n/a", "yes", "yes", "yes", "n/a", "n/a"]
     assert "skipped" in rows[-1][1]

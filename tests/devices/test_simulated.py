@@ -50,7 +50,7 @@ def test_waits_do_not_grow_with_micro_batches_and_come_every_eighth_token(model)
     ]
     counts = [sum(each.values()) for each in found(runs.waits, methods + split + lengths)[0]]
     assert counts[:4] == counts[4:8] and max(counts[:4]) <= 14
-    assert (counts[9] - counts[8], counts[11] - counts[10]) == (32 // 8, 2 * 32 // 8)
+    assert (counts[9] - counts[8], counts[11] - counts[10]) == (32 // 8, 32 // 8)
 
 
 def test_a_small_device_bounds_every_pass_and_changes_no_result(model):

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lit_rlhf import PromptDataModule, SCSTPolicy
 from lit_rlhf.common import UserError
 from lit_rlhf.fast import cache
-from lit_rlhf.fast.compiled import StaticSteps
-from lit_rlhf.models import decoding
+from lit_rlhf.fast.compiled import StaticStep
+from lit_rlhf.models import writing
 from lit_rlhf.models.actor import Sampling
 from lit_rlhf.models.loading.pretrained import open_pretrained
 from lit_rlhf.models.loading.sources import Sources
@@ -20,30 +20,31 @@ from tests.harness import fit
 from tests.models.test_parity import plain_logprobs, plain_model
 
 
-def assert_samples_equal_plain(actor, plain, prompts, samples=2):
+def assert_samples_equal_plain(actor, plain, prompts, samples=2, slots=None):
     contexts = [actor.encode(prompt) for prompt in prompts for _ in range(samples)]
-    rollout = actor.sample(contexts, range(len(contexts)), Sampling())
+    rollout = actor.sample(contexts, range(len(contexts)), Sampling(slots=slots))
     assert len(set(rollout.lengths.tolist())) > 1  # so rows were dropped on the way
     rows = zip(contexts, rollout.action_lists(), strict=True)
     expected = torch.cat([plain_logprobs(plain, context.ids, actions, 1) for context, actions in rows])
     assert_close(rollout.logprobs[rollout.mask], expected, atol=2e-5, rtol=0)
+    return rollout
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gemma2", "t5"])
 def test_a_cache_that_outgrows_its_room(kind, model, actor_at, monkeypatch):
     monkeypatch.setattr(cache, "_SPARE_TOKENS", 2)
     actor = actor_at(model(kind), max_new_tokens=20)
-    assert_samples_equal_plain(actor, plain_model(model(kind), kind), tiny.prompts(8))
+    actor.has_slots = False
+    assert_samples_equal_plain(actor, plain_model(model(kind), kind), tiny.prompts(8), slots=6)
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox", "opt"])
-def test_a_static_cache_serves_one_rollout_after_another(kind, model, actor_at):
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox", "opt", "mistral", "gemma2", "cohere"])
+def test_the_static_step_with_refilled_and_free_slots(kind, model, actor_at):
     actor, plain = actor_at(model(kind), max_new_tokens=20), plain_model(model(kind), kind)
     actor.compile_decoding(torch.device("cpu"))
-    actor.static_steps = StaticSteps()  # the same step, without the compiler's minutes
-    assert_samples_equal_plain(actor, plain, tiny.prompts(7))
+    actor.static_step = StaticStep(actor.fused_head)  # the same step, without the compiler's minutes
+    assert_samples_equal_plain(actor, plain, tiny.prompts(7), slots=5)
     assert_samples_equal_plain(actor, plain, tiny.prompts(6, seed=1))
-    assert len(actor.static_steps._caches) == 1
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -65,12 +66,15 @@ def test_compiled_decoding_is_one_graph_and_trains_alike(lora, model, monkeypatc
         "optimizer": "sgd",
         "max_new_tokens": 6,
         "lora": lora,
+        "rollout_batch_size": 4,
     }
     modules = [SCSTPolicy(model("llama"), compile_decoding=flag, **options) for flag in (False, True)]
     plain, compiled = (
         fit(each, PromptDataModule(tiny.prompts(20), batch_size=4), max_steps=3) for each in modules
     )
-    assert 1 <= len(graphs) <= 2  # training's size, and validation's
+    assert 1 <= len(graphs) <= 2  # training's, and validation's in inference mode
+    calls = [node for node in graphs[0].graph.nodes if node.op.startswith("call")]
+    assert len(calls) <= 2 * (135 if lora else 70) + 50  # for two layers, and views among them
     assert abs(plain.series("train/kl")[-1]) > 1e-3  # the compiled step must follow the weights
     for name in ("train/reward", "train/kl", "val/kl"):
         assert compiled.series(name) == pytest.approx(plain.series(name), abs=1e-4)
@@ -84,7 +88,7 @@ def test_compiled_decoding_on_a_gpu(model, actor_at):
         assert_samples_equal_plain(actor, plain_model(model("llama"), "llama"), tiny.prompts(8, seed=seed))
 
 
-@pytest.mark.parametrize("kind", ["mistral", "gemma2", "mamba", "t5", "bert"])
+@pytest.mark.parametrize("kind", ["bloom", "mamba", "t5", "bert"])
 def test_compiled_decoding_refuses_what_it_does_not_fit(kind, model, actor_at):
     with pytest.raises(UserError, match="compile_decoding"):
         actor_at(model(kind)).compile_decoding(torch.device("cpu"))
@@ -102,7 +106,7 @@ class HostSyncs(TorchDispatchMode):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "t5", "bart"])
 def test_decoding_does_not_wait_for_the_device_on_each_token(kind, model, actor_at, monkeypatch):
-    monkeypatch.setattr(decoding, "CPU_CHECK_EVERY", decoding.DEVICE_CHECK_EVERY)
+    monkeypatch.setattr(writing, "CPU_CHECK_EVERY", writing.DEVICE_CHECK_EVERY)
     counts = []
     for tokens in (9, 25):
         actor = actor_at(model(kind), max_new_tokens=tokens)
@@ -110,7 +114,7 @@ def test_decoding_does_not_wait_for_the_device_on_each_token(kind, model, actor_
         with HostSyncs() as syncs:
             actor.sample(contexts, range(4), Sampling())
         counts.append(syncs.count)
-    assert counts[1] - counts[0] == (25 - 9) // 8
+    assert counts[1] == counts[0]  # beside the one read of the tokens at each check
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "gpt_neox"])

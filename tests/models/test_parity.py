@@ -9,14 +9,14 @@ from lit_rlhf.fast import products
 from lit_rlhf.models.actor import Sampling
 from tests import tiny
 
-# kind: whether it may use the fused head, packing and the cache
+# kind: whether it may use the fused head, packing with slots, and transformers' cache
 CAUSAL = {
     "gpt2": (True, True, True),
     "llama": (True, True, True),
     "gpt_neox": (True, True, True),
-    "gemma2": (False, False, True),
-    "mistral": (True, False, True),
-    "cohere": (False, True, True),
+    "gemma2": (True, True, True),
+    "mistral": (True, True, True),
+    "cohere": (True, True, True),
     "opt": (True, True, True),
     "bloom": (True, False, True),
     "mamba": (True, False, False),
@@ -40,7 +40,8 @@ def plain_logprobs(model, prompt, actions, temperature):
 @pytest.mark.parametrize("kind", CAUSAL)
 def test_an_architecture_takes_just_the_fast_paths_that_fit_it(kind, model, actor_at):
     actor = actor_at(model(kind))
-    assert (actor.fused_head, actor.packer.fits, actor.cached) == CAUSAL[kind]
+    assert (bool(actor.fused_head), actor.packer.fits, actor.cached) == CAUSAL[kind]
+    assert actor.has_slots == actor.packer.fits
 
 
 @pytest.mark.parametrize(("samples", "onednn"), [(1, False), (3, False), (3, True)])

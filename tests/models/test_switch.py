@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from lit_rlhf import PPOPolicy, PromptDataModule, UserError
-from lit_rlhf.fast import cache, head, packing, products, shortcuts
+from lit_rlhf.fast import cache, head, layouts, merging, packing, products, shortcuts, slots
 from tests import tiny
 from tests.harness import fit
 
@@ -34,7 +34,9 @@ def test_without_fast_paths_no_kernel_or_patch_runs_and_the_result_is_the_same(m
     for home, name in [
         (products, "onednn_linear"),
         (head, "fused_logprobs"),
-        (packing, "_packed"),
+        (packing, "Packed"),
+        (slots, "Step"),
+        (merging, "_product"),
         (cache, "GrowingLayer"),
         (shortcuts, "need"),
     ]:
@@ -56,28 +58,27 @@ def test_compiling_needs_fast_paths(model):
 
 def test_a_path_that_is_not_taken_says_why_once(model, caplog):
     with caplog.at_level(logging.INFO, "lit_rlhf"):
-        run(model("gemma2"), tiny.noise)
+        run(model("bloom"), tiny.noise)
     assert [
         message for message in caplog.messages if "runs without" in message and "oneDNN" not in message
     ] == [
-        "Gemma2ForCausalLM runs without sequence packing: not all of its layers have full attention.",
-        "Gemma2ForCausalLM runs without the fused LM head: it scales or caps its logits.",
+        "BloomForCausalLM runs without sequence packing: its attention cannot be replaced.",
     ]
 
 
 @pytest.mark.parametrize("error", [TypeError, RuntimeError, KeyError])
 def test_a_fault_of_ours_in_a_trial_is_raised(error, model, actor_at, monkeypatch):
-    def broken(*_):
+    def broken(*_, **__):
         raise error("a slip")
 
-    monkeypatch.setattr(packing, "additive_mask", broken)
+    monkeypatch.setattr(layouts, "attend", broken)
     with pytest.raises(error, match="a slip"):
         actor_at(model())
 
 
 def test_running_out_of_memory_in_a_trial_is_raised(model, actor_at, monkeypatch):
     def attend(*args, attn_mask=None, **kwargs):
-        if args[0].shape[2] == 11:  # the packed row
+        if "enable_gqa" in kwargs:  # our own call
             raise torch.OutOfMemoryError
         return plain(*args, attn_mask=attn_mask, **kwargs)
 
@@ -88,7 +89,7 @@ def test_running_out_of_memory_in_a_trial_is_raised(model, actor_at, monkeypatch
 
 
 def test_a_models_own_refusal_is_a_reason(model, actor_at, monkeypatch, caplog):
-    monkeypatch.setattr(packing, "additive_mask", lambda visible, model: torch.zeros(1, 1, 3, 5))
+    monkeypatch.setattr(packing.Packed, "attend", lambda *_: torch.zeros(1, 1, 3, 5))
     with caplog.at_level(logging.INFO, "lit_rlhf"):
         actor = actor_at(model("llama"))
     assert isinstance(actor.model, transformers.LlamaForCausalLM) and not actor.packer.fits

@@ -31,7 +31,7 @@ def test_resume_is_exact(case, strategy, model):
     interrupt_and_resume(write_case(case, model), strategy, kill=strategy == "single")
     assert_same_run("whole", "broken")
 
-    if "lora" in CASES[case][2]:
+    if case == "ppo-lora":
         rows = read_rows("broken/metrics.jsonl")
         assert abs(rows[0]["val/kl"]) < 1e-5 and rows[-1]["revert/count"] > 0
         run_cli("export", "broken", "--merge", "--output", folder := "merged")

@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from lit_rlhf.common import require
-from lit_rlhf.fast.head import has_linear_head, run_model, score_actions
+from lit_rlhf.fast.head import LinearHead, linear_head, run_model, score_actions
 from lit_rlhf.fast.packing import Packer
 from lit_rlhf.fast.passes import in_passes
 from lit_rlhf.fast.switch import need, takes, trial
@@ -36,7 +36,7 @@ class CausalLikelihood(FrozenTextModel):
         with quiet_transformers():
             self.packer = Packer(self.model)
             probe = padded_inputs([(1, 2)], self.model.device)
-            self.fused_head = has_linear_head(self.model, {**probe, "use_cache": False})
+            self.fused_head = linear_head(self.model, {**probe, "use_cache": False})
         if not self.fused_head:
             self._bound_logits()
 
@@ -98,7 +98,7 @@ class CausalLikelihood(FrozenTextModel):
             logits=not self.fused_head,
         )
         tokens = torch.tensor([token for ids in scored for token in ids], device=positions.device)
-        logprobs, _ = score_actions(self.model, output, tokens, 1.0)
+        logprobs, _ = score_actions(self.model, self.fused_head, output, tokens, 1.0)
         return torch.stack([each.mean() for each in logprobs.split([len(ids) for ids in scored])])
 
 
@@ -139,5 +139,5 @@ class MaskedLikelihood(FrozenTextModel):
         need(head := self.model.get_output_embeddings(), "it names no LM head")
         with head.register_forward_hook(lambda *_: calls.append(1)):
             expected = self._from_all_logits(inputs)
-        need(calls and has_linear_head(self.model, inputs), "its LM head is not one linear layer")
+        need(calls and linear_head(self.model, inputs) == LinearHead(), "its LM head is not one linear layer")
         trial(lambda: [self._by_dot_products(inputs)], lambda: [expected])

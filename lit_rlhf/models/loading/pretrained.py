@@ -181,11 +181,11 @@ class Pretrained:
                 f"{self.name} cannot switch to attn_implementation {name}.",
             )
             self.fast_paths.say_once(
-                f"With attn_implementation {name}, no sequences are packed: that needs sdpa's masks."
+                f"With attn_implementation {name}, no sequences are packed and no slots are refilled."
             )
             network.own_masks = False
             if getattr(network, "packer", None):
-                network.packer.fits = False
+                network.packer.switch_off(network.model)
         return network
 
     def _load_base(self, auto_class: Any, dtype: torch.dtype, *, lenient: bool) -> tuple[Any, set[str]]:

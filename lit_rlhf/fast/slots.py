@@ -1,0 +1,192 @@
+"""Continuous batching: rows come and go in the slots of a KV cache that is allocated once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lit_rlhf.fast.compiled import StaticStep
+from lit_rlhf.fast.head import ModelOutput, run_model
+from lit_rlhf.fast.layouts import causal_mask, laid_out
+from lit_rlhf.fast.steps import Prefill, Prefix, Run, SharedPrompts, Step
+from lit_rlhf.functional.padding import upload
+from lit_rlhf.records.requests import Request
+
+# Reading a prompt's keys once takes a second call of attention, which costs what this many keys do.
+MIN_SHARED_KEYS = 512
+# On a CPU, slots are kept in tiers by their rows' age, so that attention reads little beyond a row's end.
+MIN_TIER, _MOST_TIERS, _PADDING_PER_RUN = 8, 6, 256
+PREFILL_TOKENS = 4096  # in one pass
+
+
+class _Read(NamedTuple):
+    """A prompt that has been read, and the output at its last token."""
+
+    cache: Prefix
+    hidden: Tensor  # [H]
+    logits: Tensor  # [V]
+
+
+@dataclass
+class _Row:
+    slot: int
+    length: int  # of the keys in its slot
+    prompt: tuple[int, ...]  # if that is kept apart, and otherwise empty
+
+
+class SlotDecoder:
+    """The live rows fill the first slots. With `may_share`, prompts are held apart from them, each once."""
+
+    def __init__(
+        self, model: Any, slots: int, *, may_share: bool = False, static: StaticStep | None = None
+    ) -> None:
+        self.model, self.slots, self.static = model, slots, static
+        self.in_tiers = model.device.type == "cpu" and static is None
+        self.tier = max(MIN_TIER, -(-slots // _MOST_TIERS)) if self.in_tiers else slots
+        self.shares = may_share and self.in_tiers
+        self.cache: list[Tensor] = []
+        self.rows: list[_Row] = []  # oldest first
+        self.read: dict[tuple[int, ...], _Read] = {}
+        self.shared: SharedPrompts | None = None
+        self.shared_prompts: list[tuple[int, ...]] = []
+
+    @property
+    def room(self) -> int:
+        return self.slots - len(self.rows)
+
+    def admit(self, requests: Sequence[Request], waiting: Sequence[Request]) -> ModelOutput:
+        known, outputs = [*requests, *waiting], []
+        for index, (_, prompt, *_) in enumerate(requests):
+            if prompt not in self.read:
+                self._forget(known[index:])
+                # A pass for one short prompt would cost as much as one for several.
+                self._reserve(self._prefill(known[index : len(requests) + self.slots // 4]), known)
+            read, slot = self.read[prompt], len(self.rows)
+            self.rows.append(_Row(slot, 0, prompt) if self.shares else _Row(slot, len(prompt), ()))
+            for held, part in () if self.shares else zip(self.cache, read.cache, strict=True):
+                held[slot, :, : len(prompt)] = part
+            outputs.append(read[1:])
+        self._forget(known[len(requests) :])
+        self._share()
+        hidden, logits = map(torch.stack, zip(*outputs, strict=True))
+        return ModelOutput(hidden, logits, None)
+
+    def past(self, row: int, length: int) -> Prefix:
+        """A copy of the first `length` keys and values of a live row."""
+        return [held[self.rows[row].slot, :, :length].clone() for held in self.cache]
+
+    def keep(self, rows: list[int]) -> None:
+        """A row that has to leave its tier, or the first slots, takes a slot that has been freed."""
+        self.rows = [self.rows[row] for row in rows]
+        for start in range(0, len(self.rows), self.tier):
+            tier = self.rows[start : start + self.tier]
+            own = set(range(start, start + len(tier)))
+            free = sorted(own - {row.slot for row in tier})
+            for row, slot in zip([row for row in tier if row.slot not in own], free, strict=True):
+                for held in self.cache:
+                    held[slot, :, : row.length] = held[row.slot, :, : row.length]
+                row.slot = slot
+        self._share()
+
+    def advance(self, tokens: Tensor) -> ModelOutput:
+        count = len(self.cache[0]) if self.static else len(self.rows)
+        table = [[0] * count for _ in range(4)]
+        for index, row in enumerate(self.rows):
+            table[0][row.slot], table[1][index] = index, row.slot
+            table[2][row.slot], table[3][row.slot] = row.length, row.length + len(row.prompt)
+            row.length += 1
+        indices, slots, places, positions = upload(torch.tensor(table), tokens.device)
+        tokens, slots = tokens.index_select(0, indices), slots[: len(self.rows)]
+        if self.static:
+            hidden, logits = self.static(self.model, self.cache, tokens, positions)
+            return ModelOutput(hidden[slots], logits[slots], None)
+        inputs = laid_out(
+            Step(self.cache, places, self._runs(), self.shared), tokens[:, None], positions[:, None]
+        )
+        return run_model(
+            self.model, inputs | {"use_cache": False}, lambda hidden: hidden[slots, 0], logits=True
+        )
+
+    def _runs(self) -> list[Run]:
+        runs: list[tuple[int, list[int]]] = []
+        for start in range(0, len(self.rows), self.tier):
+            lengths = [row.length for row in self.rows[start : start + self.tier]]
+            if runs and abs(max(runs[-1][1]) - max(lengths)) * self.tier <= _PADDING_PER_RUN:
+                runs[-1][1].extend(lengths)
+            else:
+                runs.append((start, lengths))
+        return [
+            Run(slice(start, start + len(each)), max(each), min(each) == max(each)) for start, each in runs
+        ]
+
+    def _forget(self, coming: list[Request]) -> None:
+        needed = {row.prompt for row in self.rows} | {each.prompt for each in coming[: 2 * self.slots]}
+        self.read = {prompt: each for prompt, each in self.read.items() if prompt in needed}
+
+    def _prefill(self, requests: list[Request]) -> Prefill:
+        """Read as many of these prompts as one pass takes."""
+        device, lengths = self.model.device, []
+        pasts: dict[tuple[int, ...], Prefix | None] = {}
+        tokens: list[tuple[int, int]] = []  # each one's position and id
+        for _, prompt, *_, past in requests:
+            if prompt in self.read or prompt in pasts:
+                continue
+            start = past[0].shape[1] if past else 0
+            if tokens and len(tokens) + len(prompt) - start > PREFILL_TOKENS:
+                break
+            pasts[prompt] = past
+            lengths.append(len(prompt) - start)
+            tokens += enumerate(prompt[start:], start)
+        layout = Prefill(lengths, list(pasts.values()), device)
+        positions, ids = upload(torch.tensor(tokens).T.contiguous(), device)[:, None]
+        last = upload(torch.tensor(list(accumulate(lengths))) - 1, device)
+        inputs = laid_out(layout, ids, positions) | {"use_cache": False}
+        output: Any = run_model(self.model, inputs, lambda hidden: hidden[0, last], logits=True)
+        self.read |= zip(pasts, map(_Read, layout.prefixes, output.hidden, output.logits), strict=True)
+        return layout
+
+    def _reserve(self, read: Prefill, known: list[Request]) -> None:
+        """Only a later turn or a later prompt can outgrow the room that the first requests were given."""
+        like, longest = read.prefixes[0], max(len(each.prompt) + each.limit for each in known)
+        if not self.cache:
+            prompts = [each.prompt for each in known[: self.slots]]
+            self.shares &= (
+                sum(map(len, prompts)) - sum(map(len, set(prompts))) >= MIN_SHARED_KEYS
+                and all(not each.cap and (each.window or longest) >= longest for each in read.scorings)
+                and all(
+                    keys.shape == values.shape for keys, values in zip(like[::2], like[1::2], strict=True)
+                )
+            )
+            slots = self.static.rounded(self.slots) if self.static else self.slots
+            self.cache = [each.new_zeros(slots, len(each), 0, each.shape[2]) for each in like]
+        capacity = max(each.limit for each in known) if self.shares else longest
+        capacity = self.static.rounded(max(capacity, 64)) if self.static else -(-capacity // 16) * 16
+        for index, held in enumerate(self.cache if capacity > self.cache[0].shape[2] else ()):
+            self.cache[index] = pad(held, (0, 0, 0, capacity - held.shape[2]))
+
+    def _share(self) -> None:
+        if not (self.shares and self.rows):
+            return
+        members: dict[tuple[int, ...], list[int]] = {}
+        for row in self.rows:
+            members.setdefault(row.prompt, []).append(row.slot)
+        if self.shared is None or list(members) != self.shared_prompts:
+            self.shared_prompts, lengths = list(members), list(map(len, members))
+            cache = [
+                torch.stack([pad(part, (0, 0, 0, max(lengths) - part.shape[1])) for part in parts])
+                for parts in zip(*(self.read[prompt].cache for prompt in members), strict=True)
+            ]
+            mask = causal_mask(torch.tensor(lengths) - 1, max(lengths), None, cache[0].dtype)[:, None, None]
+            held = cache, mask if len(set(lengths)) > 1 else None
+        else:
+            held = self.shared.cache, self.shared.mask
+        most, places = max(map(len, members.values())), [0] * len(self.rows)
+        for index, slots in enumerate(members.values()):
+            for place, slot in enumerate(slots, index * most):
+                places[slot] = place
+        filled = [slots + [0] * (most - len(slots)) for slots in members.values()]
+        self.shared = SharedPrompts(*held, torch.tensor(filled), torch.tensor(places))

@@ -1,0 +1,132 @@
+"""The layouts of decoding: reading prompts into a KV cache, and one step over it.
+
+A cache is a list of tensors: the keys and then the values of each call of attention in turn.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from lit_rlhf.fast.layouts import Scoring, attend, attend_causally, causal_mask
+from lit_rlhf.fast.packing import Packed
+
+Prefix = list[Tensor]
+"""One sequence's cache. Each tensor is [key heads, L, D]."""
+
+
+class Prefill:
+    """One row holds several sequences' new tokens. Each follows its own `past`, if it has one."""
+
+    def __init__(self, lengths: list[int], pasts: list[Prefix | None], device: torch.device) -> None:
+        self.lengths, self.pasts = lengths, pasts
+        spans = [
+            list(range(end - length, end)) for end, length in zip(accumulate(lengths), lengths, strict=True)
+        ]
+        self.packed = None if any(pasts) else Packed(spans, sum(lengths), device)
+        self.prefixes: list[Prefix] = [[] for _ in lengths]
+        self.scorings: set[Scoring] = set()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.scorings.add(scoring)
+        for each in (key.to(value.dtype), value):
+            for prefix, past, new in zip(
+                self.prefixes, self.pasts, each[0].split(self.lengths, 1), strict=True
+            ):
+                prefix.append(torch.cat([past[len(prefix)], new], 1) if past else new)
+        if self.packed is not None:
+            return self.packed.attend(query, key, value, scoring)
+        rows = zip(query.split(self.lengths, 2), self.prefixes, strict=True)
+        outputs = [attend_causally(own, cache[-2][None], cache[-1][None], scoring) for own, cache in rows]
+        return torch.cat(outputs, 2).transpose(1, 2).contiguous()
+
+
+class SharedPrompts(NamedTuple):
+    """P prompts, whose keys are read once for all the rows that answer each."""
+
+    cache: list[Tensor]  # each [P, key heads, L, D]
+    mask: Tensor | None  # [P, 1, 1, L]
+    members: Tensor  # [P, m], each prompt's slots, filled up with any
+    places: Tensor  # [n], each slot's place among the P × m
+
+
+class Run(NamedTuple):
+    """Neighbouring slots, of which no row has more than `length` keys."""
+
+    slots: slice
+    length: int
+    is_even: bool  # all have just that many
+
+
+class Step:
+    """One new token in each of the first n slots of a cache [slots, key heads, capacity, D].
+
+    `places` [n] is where each token's key goes. The queries that share a key head go in as one short sequence, so
+    grouped-query attention copies no keys.
+    """
+
+    def __init__(
+        self, cache: list[Tensor], places: Tensor, runs: list[Run], shared: SharedPrompts | None
+    ) -> None:
+        self.cache, self.places, self.runs, self.shared = cache, places, runs, shared
+        self.slots = torch.arange(len(places), device=places.device)
+        self.masks: dict[int | None, list[Tensor | None]] = {}
+        self.at = 0
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        keys, values = self.cache[self.at], self.cache[self.at + 1]
+        keys[self.slots, :, self.places] = key[:, :, 0].to(keys.dtype)
+        values[self.slots, :, self.places] = value[:, :, 0]
+        grouped = query.reshape(len(key), key.shape[1], -1, key.shape[3]).to(keys.dtype)
+        parts = [
+            (grouped[slots], keys[slots, :, :length], values[slots, :, :length], mask)
+            for (slots, length, _), mask in zip(
+                self.runs, self._masks(scoring.window, keys.dtype), strict=True
+            )
+        ]
+        if self.shared is None:
+            output = _joined([attend(*part[:3], scoring, part[3], causal=False) for part in parts])
+        else:
+            own = zip(*(_with_log_sum(*part, scoring) for part in parts), strict=True)
+            output = self._with_prompts(self.shared, grouped, *map(_joined, map(list, own)), scoring)  # type: ignore[call-arg]
+        self.at += 2
+        return output.reshape(len(key), 1, query.shape[1], -1)
+
+    def _masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
+        if window not in self.masks:
+            self.masks[window] = [
+                None
+                if is_even and length <= (window or length)
+                else causal_mask(self.places[slots], length, window, dtype)[:, None, None]
+                for slots, length, is_even in self.runs
+            ]
+        return self.masks[window]
+
+    def _with_prompts(
+        self, shared: SharedPrompts, grouped: Tensor, own: Tensor, own_log_sum: Tensor, scoring: Scoring
+    ) -> Tensor:
+        """A softmax over two sets of keys is the mean of the two, weighted by their sums of exp(score)."""
+        queries = grouped[shared.members].transpose(1, 2).flatten(2, 3)
+        found = _with_log_sum(queries, shared.cache[self.at], shared.cache[self.at + 1], shared.mask, scoring)
+        output, log_sum = (
+            each.unflatten(2, (shared.members.shape[1], -1))
+            .transpose(1, 2)
+            .flatten(0, 1)
+            .index_select(0, shared.places)
+            for each in found
+        )
+        return own.lerp(output, torch.sigmoid(log_sum - own_log_sum)[..., None].to(own.dtype))
+
+
+def _with_log_sum(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """Attention on a CPU, and each query's log Σ exp(score)."""
+    return torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=mask, scale=scoring.scale
+    )
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

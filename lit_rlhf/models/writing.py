@@ -1,0 +1,152 @@
+"""The decoding loop. It serves a stream of requests, and gives a finished row's place to a waiting one."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_rlhf.common import require
+from lit_rlhf.fast.head import ModelOutput
+from lit_rlhf.functional.padding import upload
+from lit_rlhf.functional.sampling import choose, seeded_uniforms
+from lit_rlhf.models.actor import Sampling
+from lit_rlhf.records.requests import Request, Requests, Written
+
+# Asking a GPU which rows have finished stalls it, so it is asked only this often.
+CPU_CHECK_EVERY, DEVICE_CHECK_EVERY = 1, 8
+
+
+class Decoder(Protocol):
+    """A batch of growing sequences. Each output is of every row's last position."""
+
+    def start(self) -> ModelOutput: ...
+
+    def keep(self, rows: Tensor) -> None:
+        """Go on with these rows, which may repeat."""
+
+    def advance(self, tokens: Tensor) -> ModelOutput: ...
+
+
+class Batcher(Protocol):
+    """The same, for rows that come and go. New rows follow the live ones."""
+
+    @property
+    def room(self) -> int: ...
+
+    def admit(self, requests: Sequence[Request], waiting: Sequence[Request]) -> ModelOutput: ...
+
+    def past(self, row: int, length: int) -> Any:
+        """What a later turn of this live row needs of its first `length` tokens, or None to read them again."""
+
+    def keep(self, rows: list[int]) -> None: ...
+
+    def advance(self, tokens: Tensor) -> ModelOutput: ...
+
+
+class Waves:
+    """A `Batcher` for decoders that cannot take a row in. It waits until all have finished."""
+
+    def __init__(self, make: Callable[[list[tuple[int, ...]]], Decoder], size: int) -> None:
+        self.make, self.size, self.room = make, size, size
+
+    def admit(self, requests: Sequence[Request], waiting: Sequence[Request]) -> ModelOutput:
+        unique: dict[tuple[int, ...], int] = {}
+        places = [unique.setdefault(request.prompt, len(unique)) for request in requests]
+        self.decoder, self.room = self.make(list(unique)), 0
+        hidden, logits, _ = output = self.decoder.start()
+        self.device = hidden.device
+        if len(unique) == len(requests):
+            return output
+        self.decoder.keep(rows := upload(torch.tensor(places), self.device))
+        return ModelOutput(hidden[rows], logits[rows], None)  # type: ignore[index]
+
+    def past(self, row: int, length: int) -> None:
+        return None
+
+    def keep(self, rows: list[int]) -> None:
+        self.room = 0 if rows else self.size
+        self.decoder.keep(upload(torch.tensor(rows or [0]), self.device))  # one stays, for idle passes
+
+    def advance(self, tokens: Tensor) -> ModelOutput:
+        return self.decoder.advance(tokens)
+
+
+@dataclass
+class Writer:
+    batcher: Batcher
+    sampling: Sampling
+    writable: int  # only ids below this are drawn
+    values_of: Callable[[Tensor], Tensor]
+    has_ended: Callable[[list[int]], bool]  # whether a response stops with its last token
+
+    def serve(self, requests: Requests) -> None:
+        waiting: deque[Request] = deque()
+        live: list[tuple[Written, np.ndarray]] = []  # with each one's uniforms
+        outputs: list[ModelOutput] = []
+        while True:
+            waiting.extend(requests.take(wait=not live and not waiting))
+            if new := [waiting.popleft() for _ in range(min(self.batcher.room, len(waiting)))]:
+                outputs.append(self.batcher.admit(new, waiting))
+                live += [(Written(each), seeded_uniforms([each.seed], each.limit)[0].numpy()) for each in new]
+            if not live:
+                return
+            tokens, going = self._write(live, outputs), []
+            for index, (written, _) in enumerate(live):
+                if not written.stopped and len(written.actions) < written.request.limit:
+                    going.append(index)
+                    continue
+                if requests.continues and written.stopped:
+                    written.past = self.batcher.past(
+                        index, len(written.request.prompt) + len(written.actions) - 1
+                    )
+                requests.finish(written)
+            if len(going) < len(live):
+                self.batcher.keep(going)
+                live = [live[index] for index in going]
+                tokens = tokens[upload(torch.tensor(going, dtype=torch.long), tokens.device)]
+            outputs = [self.batcher.advance(tokens)] if live else []
+
+    def _write(self, live: list[tuple[Written, np.ndarray]], outputs: list[ModelOutput]) -> Tensor:
+        """Draw until the next check, and bring the rows up to date. Returns the last tokens [n]."""
+        hidden, logits = (
+            torch.cat(each) if len(each) > 1 else each[0] for each in list(zip(*outputs, strict=True))[:2]
+        )
+        steps = min(
+            CPU_CHECK_EVERY if hidden.is_cpu else DEVICE_CHECK_EVERY,
+            *(written.request.limit - len(written.actions) for written, _ in live),
+        )
+        uniforms = np.stack([own[len(written.actions) :][:steps] for written, own in live], 1)
+        any_greedy, sampling, drawn = not uniforms.all(), self.sampling, []
+        for step, own in enumerate(upload(torch.from_numpy(uniforms), hidden.device), 1):
+            tokens, logprobs = choose(
+                logits[:, : self.writable],
+                own,
+                sampling.temperature,
+                any_greedy=any_greedy,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+            )
+            drawn.append(
+                torch.stack([tokens.float(), logprobs, self.values_of(hidden)], 1)
+            )  # ids are exact in fp32
+            if step < steps:
+                hidden, logits, _ = self.batcher.advance(tokens)
+        for (written, _), row in zip(live, torch.stack(drawn, 1).tolist(), strict=True):
+            for token, logprob, value in row:
+                require(
+                    math.isfinite(logprob),
+                    "The model's outputs are NaN or infinite. Lower lr if it was training, and use bf16-mixed, not "
+                    "16-mixed.",
+                )
+                written.actions.append(int(token))
+                written.logprobs.append(logprob)
+                written.values.append(value)
+                written.stopped = self.has_ended(written.actions)
+                if written.stopped:
+                    break
+        return tokens

@@ -1,0 +1,59 @@
+"""What a sampler is asked to write, and what it gives back. Token ids go in, and token ids come out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+
+class Request(NamedTuple):
+    row: int
+    prompt: tuple[int, ...]
+    seed: int | None  # None is greedy
+    limit: int  # of new tokens
+    past: Any = None  # from the row's last turn, of which `prompt` is a continuation
+
+
+@dataclass
+class Written:
+    request: Request
+    actions: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    stopped: bool = False  # and not cut off by the limit
+    past: Any = None  # the turn's KV cache, if the sampler has kept it
+
+
+class Requests(Protocol):
+    """A stream of requests, in which an answer may give rise to another."""
+
+    size: int  # the most that are open at once
+    longest: int  # no prompt and response together have more tokens
+    continues: bool  # a row may have further turns
+
+    def take(self, wait: bool) -> list[Request]:
+        """Those that have come since the last call. With `wait`, none means that there will be no more."""
+
+    def finish(self, written: Written) -> None: ...
+
+
+class SingleTurns:
+    """One response to each prompt."""
+
+    continues = False
+
+    def __init__(self, prompts: Sequence[tuple[int, ...]], seeds: Sequence[int | None], limit: int) -> None:
+        self.waiting = [
+            Request(row, *each, limit) for row, each in enumerate(zip(prompts, seeds, strict=True))
+        ]
+        self.size, self.longest = len(prompts), max(map(len, prompts)) + limit
+        self.written: dict[int, Written] = {}
+
+    def take(self, wait: bool) -> list[Request]:
+        taken, self.waiting = self.waiting, []
+        return taken
+
+    def finish(self, written: Written) -> None:
+        self.written[written.request.row] = written
+
+    def in_order(self) -> list[Written]:
+        return [self.written[row] for row in range(self.size)]
