@@ -45,6 +45,9 @@ class Client:
     closed: threading.Event = field(default_factory=threading.Event)
     _quiet_until: float = 0.0
 
+    def get(self, path: str) -> bytes:
+        return self.post(path, None)
+
     def post(self, path: str, body: Any) -> bytes:
         """Tries again after 408, 429, 5xx and a lost connection."""
         tried = 0
@@ -65,7 +68,7 @@ class Client:
 
     def _once(self, path: str, body: Any) -> bytes:
         url, headers = self.url.rstrip("/") + path, {"Content-Type": "application/json", **self.headers}
-        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+        request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
         try:
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=self.timeout) as reply:
                 return reply.read(_MOST_BYTES)

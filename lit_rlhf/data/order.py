@@ -23,7 +23,10 @@ class StepBatches:
         return -(-len(self.records) // self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch, done = divmod(self.step(), len(self))
+        return self.after(self.step())
+
+    def after(self, steps: int) -> Iterator[Batch]:
+        epoch, done = divmod(steps, len(self))
         count = len(self.records)
         order = range(count) if self.seed is None else permutation(count, self.seed, "order", epoch)
         for start in range(done * self.batch_size, count, self.batch_size):

@@ -109,7 +109,9 @@ class TokenActor(Actor):
             stop and len(actions) > after and completes_stop_string(self.tokenizer, actions, stop)
         )
 
-    def rollout_of(self, prompts: Sequence[TokenizedPrompt], rows: Sequence[Written]) -> Rollout:
+    def rollout_of(
+        self, prompts: Sequence[TokenizedPrompt], rows: Sequence[Written], *, sampled: bool = True
+    ) -> Rollout:
         texts = [self._response_text(prompt, row.actions) for prompt, row in zip(prompts, rows, strict=True)]
         rollout = Rollout.unscored(
             prompts, texts, [row.actions for row in rows], [row.stopped for row in rows]
@@ -117,7 +119,10 @@ class TokenActor(Actor):
         logprobs = pad_right([row.logprobs for row in rows], dtype=torch.float32)
         values = pad_right([row.values for row in rows], dtype=torch.float32)
         return replace(
-            rollout, old_logprobs=logprobs, values=values, sampled=torch.ones_like(rollout.stopped)
+            rollout,
+            old_logprobs=logprobs,
+            values=values,
+            sampled=torch.ones_like(rollout.stopped) if sampled else None,  # type: ignore[arg-type]
         )
 
     @contextmanager

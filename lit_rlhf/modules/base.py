@@ -390,7 +390,9 @@ class TuningModule(LightningModule, ABC):
     def save_pretrained(self, folder: str | Path, *, merge: bool = False) -> None:
         """Write the weights as they are now, as `export` would. `merge` folds a LoRA adapter into its base."""
         self.build()
-        weights, path = self.state_dict(keep_vars=True), local_path(folder, "The folder")
+        self._export(self.state_dict(keep_vars=True), local_path(folder, "The folder"), merge)
+
+    def _export(self, weights: Mapping[str, Any], path: Path, merge: bool = False) -> None:
         model = self.checkpointer.copy_of_model(self._networks(), weights, self.sources, self.ranks.rank == 0)
         self.ranks.on_first(
             lambda: export_into(self.loader.with_base(model, self.pretrained), path, merge=merge)
@@ -528,6 +530,7 @@ class TuningModule(LightningModule, ABC):
                 self.dtypes.hold(network)
 
     def teardown(self, stage: str) -> None:
+        self.collector.close()
         if not self.sharded:  # Lightning has moved the networks to the CPU, where `generate` would crawl
             self.to(self.ranks.device)
 

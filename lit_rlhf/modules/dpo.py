@@ -33,6 +33,7 @@ class DPOPolicy(Policy):
         "num_samples",
         "recompute_logprobs",
         "open_ended",
+        "sampler",
     )
 
     def __init__(

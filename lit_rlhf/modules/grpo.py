@@ -169,6 +169,7 @@ class GRPOPolicy(Policy):
         loss, clipped = self.loss.policy_term(
             logprobs, ratio, upload(advantages[rows, None], logprobs.device)
         )
+        loss = part.corrected(loss)
         if self.kl_coef:
             loss = loss + self.kl_coef * self.loss.kl_term(logprobs, old, part.reference_logprobs)
         return {

@@ -3,15 +3,28 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from torch import Tensor
 
-from lit_rlhf.common import Count, NonNegative, Positive, as_list, check_options, delegated, formerly, require
+from lit_rlhf.common import (
+    Count,
+    NonNegative,
+    Positive,
+    UserError,
+    as_list,
+    check_options,
+    delegated,
+    formerly,
+    require,
+)
 from lit_rlhf.common.options import Within
-from lit_rlhf.common.secrets import hidden
+from lit_rlhf.common.secrets import hidden, revealed
 from lit_rlhf.common.seeding import derive_seed
 from lit_rlhf.models.actor import Actor
+from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.loading.loaded import Model
 from lit_rlhf.models.reference import SharedReference, load_reference
 from lit_rlhf.modules.base import TuningModule
@@ -20,9 +33,18 @@ from lit_rlhf.records.rollout import Rollout, Scores
 from lit_rlhf.rewards.mix import Mix
 from lit_rlhf.rewards.reward import Reward, to_spec
 from lit_rlhf.rewards.statistics import with_intervals
-from lit_rlhf.rollouts.sampler import LocalSampler
-from lit_rlhf.rollouts.summary import health_metrics, pass_figures, reward_metrics, samples_of
+from lit_rlhf.rollouts.remote import ServerSampler
+from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
+from lit_rlhf.rollouts.summary import (
+    health_metrics,
+    pass_figures,
+    reward_metrics,
+    sampler_metrics,
+    samples_of,
+)
+from lit_rlhf.rollouts.vllm import ServerOptions
 from lit_rlhf.training.kl_controller import KLController
+from lit_rlhf.training.memory import Workload
 
 
 def Scored(rollout: Rollout, scores: Scores, rewards: Tensor, reference_logprobs: Tensor) -> Rollout:
@@ -57,6 +79,7 @@ class Policy(TuningModule):
         open_ended: bool = False,
         recompute_logprobs: bool | None = None,
         shard_reference: bool = True,
+        sampler: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         """Options of every policy that learns from rewards.
@@ -80,6 +103,7 @@ class Policy(TuningModule):
             open_ended: Responses continue a text, and are meant to run into max_new_tokens. No warning says so then.
             recompute_logprobs: Take the old log-probabilities from a full pass. Default: below 32 bits.
             shard_reference: Under FSDP, shard the reference too.
+            sampler: Who writes the responses: `{vllm: URL}` for a vLLM server. Default: this process.
         """
         super().__init__(pretrained, **kwargs)
         check_options(Policy, locals())
@@ -110,6 +134,7 @@ class Policy(TuningModule):
         self.temperature, self.num_samples, self.val_greedy = temperature, num_samples, val_greedy
         self.eval_samples, self.pass_reward, self.pass_score = eval_samples, pass_reward, pass_score
         self.open_ended = open_ended
+        self.server = None if sampler is None else ServerOptions.of(revealed(sampler))
         self.recompute_logprobs, self.shard_reference = recompute_logprobs, shard_reference
 
     # The shared steps of an iteration
@@ -119,16 +144,27 @@ class Policy(TuningModule):
 
         A step that samples again gives `first_row`, the prompts that it has had, and so gets other draws.
         """
-        seeds = [
-            [
-                derive_seed(self.seed, "sample", self.report.step, row, draw)
-                for draw in range(self.num_samples)
-            ]
-            + [None] * with_greedy
-            for row in range(first_row, first_row + len(batch))
-        ]
+        step, temperature = self.report.step, self.controls.temperature
         with self.phase("generate"):
-            return self.collector.sample(batch.records, seeds, self.controls.temperature)
+            seeds = self._seeds(step, range(first_row, first_row + len(batch)), with_greedy)
+            rollout = self.collector.sample(batch.records, seeds, temperature)
+            sampler = self.collector.sampler
+            if (
+                isinstance(sampler, ServerSampler)
+                and sampler.options.overlap
+                and not first_row
+                and step != self.total_steps
+            ):
+                coming = next(self.data.train_dataloader().after(step))
+                seeds = self._seeds(step + 1, range(len(coming)), with_greedy)
+                sampler.begin(*self.collector.rows_of(coming.records, seeds), temperature)
+        return rollout
+
+    def _seeds(self, step: int, rows: range, with_greedy: bool) -> list[list[int | None]]:
+        draws, greedy = range(self.num_samples), [None] * with_greedy
+        return [
+            [*(derive_seed(self.seed, "sample", step, row, draw) for draw in draws), *greedy] for row in rows
+        ]
 
     def score_rollout(self, batch: Batch, rollout: Rollout) -> Rollout:
         """Add the rewards' scores and the reference's log-probabilities."""
@@ -149,6 +185,8 @@ class Policy(TuningModule):
         self.report.metrics["train/missing"] = metrics.pop("missing")
         self.report.metrics |= health_metrics(sampled, self.num_samples, may_run_on=self.open_ended)
         self.record({name: value for name, value in metrics.items() if "/" not in name})
+        if self.server:
+            self.record(sampler_metrics(sampled, self.server.correction))
         self.record({"kl_coef": self.kl_coef, "temperature": self.controls.temperature})
         self.report.metrics |= {name: value for name, value in metrics.items() if "/" in name}
         weights = zip(self.rewards, self.controls.weights, strict=True)
@@ -235,6 +273,35 @@ class Policy(TuningModule):
                 frozen.hold(self.reference)
                 self.reference.to(self.ranks.device)
 
+    def _workload(self) -> Workload:
+        return super()._workload()._replace(samples=not self.server)
+
+    def configure_sampler(self) -> Sampler:
+        if self.server is None:
+            return super().configure_sampler()
+        if not isinstance(actor := self.actor, CausalActor):
+            raise UserError("A vLLM server serves causal models only. Leave sampler unset.")
+        collector, dtype = self.collector, None if self.lora else self.dtypes.compute
+        collector.correction = self.server.correction
+
+        def write_weights(folder: Path) -> None:
+            weights = {
+                name: each
+                for name, each in self.state_dict(keep_vars=True).items()
+                if name.startswith("actor.")
+            }
+            casts = {
+                each: each.detach().to(dtype)
+                for each in weights.values()
+                if dtype and each.is_floating_point()
+            }
+            self._export({name: casts.get(each, each) for name, each in weights.items()}, folder)
+
+        score = partial(collector.compute_logprobs, actor)
+        return ServerSampler(
+            actor, self.server, collector.stopper, write_weights, score, collector.batch_size
+        )
+
     def configure_model(self) -> None:
         super().configure_model()
         if not self._trainer:
@@ -258,6 +325,8 @@ class Policy(TuningModule):
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
         self.kl_coef = snapshot["kl_coef"]
+        if isinstance(sampler := self.collector.sampler, ServerSampler):
+            sampler.forget()
 
     def _identity(self) -> dict[str, Any]:
         reference = self.reference_name and self.sources.resolve(self.reference_name).fingerprint

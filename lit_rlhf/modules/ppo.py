@@ -90,8 +90,8 @@ class PPOPolicy(Policy):
             "critic_lr needs a critic of its own: set critic to separate.",
         )
         require(
-            not offline or (self.kl_controller.target is None and self.num_samples == 1),
-            "offline samples nothing, so kl_target and num_samples do not apply to it.",
+            not offline or (self.kl_controller.target is None and self.num_samples == 1 and not self.server),
+            "offline samples nothing, so kl_target and num_samples do not apply to it, and nor does sampler.",
         )
         require(
             not leave_one_out or self.num_samples > 1,
@@ -180,7 +180,7 @@ class PPOPolicy(Policy):
             new.logprobs, old.old_logprobs, advantages, self.clip_range
         )
         value_loss = clipped_value_loss(values, old.values, returns, self.value_clip_range)
-        loss = policy_loss + self.vf_coef * value_loss
+        loss = old.corrected(policy_loss) + self.vf_coef * value_loss
         if self.entropy_coef:
             loss = loss - self.entropy_coef * new.entropy
         terms = {

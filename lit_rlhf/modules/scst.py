@@ -115,6 +115,8 @@ class SCSTPolicy(Policy):
         output = self.actor(part, self.controls.temperature)
         mask = upload(part.loss_mask, output.logprobs.device)
         return {
-            "loss": -masked_sum(upload(weights[rows, None], mask.device) * output.logprobs, mask),
+            "loss": -masked_sum(
+                upload(weights[rows, None], mask.device) * part.corrected(output.logprobs), mask
+            ),
             "entropy": masked_sum(output.entropy, mask) / tokens,
         }

@@ -45,7 +45,7 @@ class SingleTurns:
         self.waiting = [
             Request(row, *each, limit) for row, each in enumerate(zip(prompts, seeds, strict=True))
         ]
-        self.size, self.longest = len(prompts), max(map(len, prompts)) + limit
+        self.size, self.longest = len(prompts), max(map(len, prompts), default=0) + limit
         self.written: dict[int, Written] = {}
 
     def take(self, wait: bool) -> list[Request]:

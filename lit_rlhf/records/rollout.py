@@ -124,6 +124,7 @@ class Rollout:
     sampled: Tensor = (
         _LATER  # [N], set if the actions were drawn, and so only among the ids that the tokenizer has
     )
+    importance: Tensor = _LATER  # [N, T], π_old / π_sampler within its bounds, if the sampler is a server
 
     def __post_init__(self) -> None:
         if self.loss_mask is None:
@@ -200,6 +201,10 @@ class Rollout:
         if self.token_rewards is None:
             return self.score
         return self.score + torch.where(self.loss_mask, self.token_rewards, 0).sum(1)
+
+    def corrected(self, terms: Tensor) -> Tensor:
+        """A policy loss's terms [N, T] times their importance weights."""
+        return terms if self.importance is None else terms * upload(self.importance, terms.device)
 
     def total_lengths(self) -> list[int]:
         """Each row's tokens, its prompt's included."""

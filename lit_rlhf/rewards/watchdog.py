@@ -17,12 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from lit_rlhf.common import UserError
-from lit_rlhf.run.signals import Interrupted, stop_request
+from lit_rlhf.run.signals import GRACE, Interrupted, stop_request
 
 log = logging.getLogger("lit_rlhf")
 T = TypeVar("T")
 
-GRACE = 10.0  # seconds that a reward gets once the run is to stop
 SLOW = 15.0  # seconds until a reward is first named. The wait doubles each time.
 PATIENCE = 8.0  # seconds for which a reward may ignore our interruptions
 _TICK = 0.05

@@ -3,21 +3,24 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lit_rlhf.common import require
+from lit_rlhf.functional.importance import ImportanceSampling
 from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.reference import SharedReference
 from lit_rlhf.records import Controls, Example
-from lit_rlhf.records.rollout import ActorOutput, Rollout, Scores
+from lit_rlhf.records.rollout import ActorOutput, Rollout, Scores, TokenizedPrompt
 from lit_rlhf.rewards.calling import TrainerState
 from lit_rlhf.rewards.mix import Mix, missing_rows, mix_scores
 from lit_rlhf.rewards.reward_set import RewardSet
 from lit_rlhf.rewards.watchdog import Watchdog
+from lit_rlhf.rollouts.remote import ServerSampler
 from lit_rlhf.rollouts.sampler import Sampler
 from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.progress import Progress
@@ -35,6 +38,7 @@ class Collector:
     actor: Any = field(init=False, repr=False)
     sampler: Sampler = field(init=False, repr=False)
     recomputes: bool = False  # take the old log-probabilities from a full pass, not from the sampler
+    correction: ImportanceSampling | None = None  # for a sampler whose probabilities differ
     reference: Actor | SharedReference | None = None
     reward_specs: list[Any] = field(default_factory=list)
     mix: Mix = "sum"
@@ -59,12 +63,26 @@ class Collector:
         self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], temperature: float
     ) -> Rollout:
         """A response for each of an example's seeds, in consecutive rows. None is the greedy response."""
-        prompts = [self.actor.encode(example.prompt) for example in examples]
-        rows = [(prompt, seed) for prompt, own in zip(prompts, seeds, strict=True) for seed in own]
-        rollout = self.sampler.sample([prompt for prompt, _ in rows], [seed for _, seed in rows], temperature)
+        rollout = self.sampler.sample(*self.rows_of(examples, seeds), temperature)
         if rollout.sampler_logprobs is None:
             rollout = replace(rollout, sampler_logprobs=rollout.old_logprobs)
-        return self.compute_logprobs(self.actor, rollout, temperature) if self.recomputes else rollout
+        if self.recomputes:
+            rollout = self.compute_logprobs(self.actor, rollout, temperature)
+        if self.correction is None:
+            return rollout
+        weights, _ = self.correction(rollout.old_logprobs, rollout.sampler_logprobs, rollout.loss_mask)
+        return replace(rollout, importance=weights)
+
+    def rows_of(
+        self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]]
+    ) -> tuple[list[TokenizedPrompt], list[int | None]]:
+        prompts = [self.actor.encode(example.prompt) for example in examples]
+        return [prompt for prompt, own in zip(prompts, seeds, strict=True) for _ in own], list(chain(*seeds))
+
+    def close(self) -> None:
+        """Release what the sampler holds outside this process."""
+        if isinstance(sampler := vars(self).get("sampler"), ServerSampler):
+            sampler.close()
 
     def teacher_force(self, examples: Sequence[Example]) -> Rollout:
         """The data's own responses as a rollout, whose log-probabilities are still zero."""

@@ -1,8 +1,8 @@
 """Who writes the responses."""
 
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -10,8 +10,9 @@ import torch
 from lit_rlhf.fast.casting import cast_weights
 from lit_rlhf.models.actor import Actor, Sampling
 from lit_rlhf.models.sharding import unsharded
+from lit_rlhf.records.requests import Requests
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
-from lit_rlhf.training.ranks import MicroBatch, Ranks
+from lit_rlhf.training.ranks import Ranks
 
 
 class Sampler(Protocol):
@@ -19,6 +20,16 @@ class Sampler(Protocol):
         self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], temperature: float
     ) -> Rollout:
         """One response a row, fixed by the row's seed; None is greedy. Every rank asks for all rows, and gets all."""
+
+
+class TurnSampler(Protocol):
+    """What episodes need of a sampler."""
+
+    def ready(self, prompts: Sequence[TokenizedPrompt]) -> AbstractContextManager[None]:
+        """Every rank enters it, for episodes that open with prompts like these."""
+
+    def serve(self, requests: Requests, temperature: float) -> None:
+        """Answer this rank's requests."""
 
 
 @dataclass
@@ -34,58 +45,70 @@ class LocalSampler:
     def sample(
         self, prompts: Sequence[TokenizedPrompt], seeds: Sequence[int | None], temperature: float
     ) -> Rollout:
+        longest = max(len(prompt.ids) for prompt in prompts) + self.actor.settings.max_new_tokens
+        sampling = self._sampling(temperature, longest)
+        pieces = self.ranks.micro_batches(range(len(prompts)), None if self.actor.refills else sampling.slots)
+
         def sample(rows: list[int]) -> Rollout:
             return self.actor.sample([prompts[row] for row in rows], [seeds[row] for row in rows], sampling)
 
-        longest = max(len(prompt.ids) for prompt in prompts) + self.actor.settings.max_new_tokens
-        limit = (
-            min(self.batch_size, max(self.batch_tokens // longest, 1))
-            if self.batch_tokens
-            else self.batch_size
-        )
-        sampling = Sampling(temperature, any_rank=self.ranks.any if self.stays_sharded else None, slots=limit)
-        pieces, own = self.ranks.micro_batches(range(len(prompts)), None if self.actor.refills else limit), []
+        def own() -> Rollout | None:
+            parts = zip(self.ranks.attempt_all(sample, pieces), pieces, strict=True)
+            real = [part for part, piece in parts if piece.real]
+            return Rollout.concat(real) if real else None
 
-        def sample_own() -> tuple[list[str], int]:
-            own.extend(self.ranks.attempt_all(sample, pieces))
-            texts = [
-                text for part, piece in zip(own, pieces, strict=True) if piece.real for text in part.texts
-            ]
-            return texts, max(
-                (part.actions.shape[1] for part, piece in zip(own, pieces, strict=True) if piece.real),
-                default=0,
-            )
+        with self.ready(prompts):
+            return gathered_rollout(self.ranks.gather, self.ranks, own, prompts)
 
+    @contextmanager
+    def ready(self, prompts: Sequence[TokenizedPrompt]) -> Iterator[None]:
         with (
             torch.no_grad(),
             nullcontext() if self.stays_sharded else unsharded(self.actor),
             cast_weights(self.actor),
         ):
-            texts, widths = zip(*self.ranks.gather(sample_own), strict=True)
-        return self._merged(
-            own, pieces, list(prompts), [text for part in texts for text in part], max(widths)
-        )
+            yield
 
-    def _merged(
-        self,
-        own: list[Rollout],
-        pieces: list[MicroBatch],
-        prompts: list[TokenizedPrompt],
-        texts: list[str],
-        width: int,
-    ) -> Rollout:
-        """Every rank knows the prompts, and the rest travels as tensors."""
-        rollout = Rollout.concat([part for part, piece in zip(own, pieces, strict=True) if piece.real] or own)
-        if self.ranks.size == 1:
-            return rollout
-        rows = [row for piece in pieces if piece.real for row in piece.rows]
-        merged: dict[str, Any] = {
-            name: self.ranks.merge(
-                each[: len(rows), :width] if each.dim() == 2 else each[: len(rows)],
-                rows,
-                (len(texts), width)[: each.dim()],
-            )
+    def serve(self, requests: Requests, temperature: float) -> None:
+        self.actor.serve(requests, self._sampling(temperature, requests.longest))  # type: ignore[operator]
+
+    def _sampling(self, temperature: float, longest: int) -> Sampling:
+        slots = (
+            min(self.batch_size, max(self.batch_tokens // longest, 1))
+            if self.batch_tokens
+            else self.batch_size
+        )
+        return Sampling(temperature, any_rank=self.ranks.any if self.stays_sharded else None, slots=slots)
+
+
+def gathered_rollout(
+    gather: Callable[[Callable[[], Any]], list[Any]],
+    ranks: Ranks,
+    write: Callable[[], Rollout | None],
+    prompts: Sequence[TokenizedPrompt] | None,
+) -> Rollout:
+    """Every rank's rows in turn. What has an axis of tokens travels as tensors, and `prompts` only if it is unknown."""
+    own: list[Any] = []
+
+    def outline() -> Any:
+        own.append(rollout := write())
+        if rollout is None or ranks.size == 1:
+            return None
+        tensors = {
+            name: (each.dtype, each.shape[1:])
             for name, each in vars(rollout).items()
-            if isinstance(each, torch.Tensor)
+            if torch.is_tensor(each)
         }
-        return replace(rollout, prompts=prompts, texts=texts, **merged)
+        return rollout.texts, [] if prompts else rollout.prompts, tensors
+
+    outlines = gather(outline)
+    if ranks.size == 1:
+        return own[0]
+    first = sum(len(each[0]) for each in outlines[: ranks.rank] if each)
+    rows, outlines = range(first, first + len(own[0] or ())), list(filter(None, outlines))
+    texts, merged = [text for each in outlines for text in each[0]], {}
+    for name, (dtype, _) in outlines[0][2].items():
+        shape = (len(texts), *max(each[2][name][1] for each in outlines))
+        part = getattr(own[0], name) if rows else torch.zeros(0, *shape[1:], dtype=dtype)
+        merged[name] = ranks.merge(part, rows, shape)
+    return Rollout(list(prompts or (prompt for each in outlines for prompt in each[1])), texts, **merged)

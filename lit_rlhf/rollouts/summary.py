@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from lit_rlhf.functional.importance import ImportanceSampling
 from lit_rlhf.records import Example, Sample
 from lit_rlhf.records.rollout import Rollout
 from lit_rlhf.rewards.statistics import pass_at_k
@@ -30,6 +31,21 @@ def reward_metrics(rollout: Rollout, per_prompt: int, *, with_kl: bool) -> dict[
         "diversity": sum(len(set(group)) for group in groups) / len(rollout),
         **length_metrics(rollout),
         **rollout.reward_scores.means(),
+    }
+
+
+def sampler_metrics(rollout: Rollout, correction: ImportanceSampling | None) -> dict[str, float]:
+    """How far a server's log-probabilities are from the policy's."""
+    if not (mask := rollout.loss_mask).any():
+        return {}
+    gaps = (rollout.old_logprobs - rollout.sampler_logprobs)[mask].abs()
+    metrics = {"sampler_gap": float(gaps.mean()), "sampler_gap_max": float(gaps.max())}
+    if correction is None:
+        return metrics
+    weights, is_outside = correction(rollout.old_logprobs, rollout.sampler_logprobs, mask)
+    return metrics | {
+        "importance": float(weights[mask].mean()),
+        "importance_bounded": float(is_outside[mask].float().mean()),
     }
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 from lit_rlhf.common import one_line
 
 WINDOW = 10  # steps
-METRICS = ("train/cut_off", "train/no_signal", "train/entropy", "reward_std/", "reward/")
+METRICS = ("train/cut_off", "train/no_signal", "train/entropy", "train/importance", "reward_std/", "reward/")
 _COLLAPSED_SHARE, _COLLAPSED_NATS = 0.05, 0.05
 
 History = Mapping[str, Sequence[float]]
@@ -29,6 +29,11 @@ def diagnose(history: History, *, is_over: bool) -> dict[str, str]:
         faults["no signal"] = (
             "No group has signal: each prompt's responses all score alike, so the rewards teach nothing. The task "
             "is too hard or too easy. Raise num_samples or temperature, give partial credit, or start with SFT."
+        )
+    if late.get("train/importance", 1) < 0.25:
+        faults["importance"] = (
+            f"Importance sampling leaves {late['train/importance']:.0%} of the gradient, as the server's probabilities "
+            "are far from the policy's. Set sampler.importance_sampling to token_truncate."
         )
     for name in (name.removeprefix("reward_std/") for name in series if name.startswith("reward_std/")):
         means = series.get(f"reward/{name}", ())

@@ -15,6 +15,7 @@ from typing import Any
 STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP") if hasattr(signal, name)
 ]
+GRACE = 10.0  # seconds that a reward, a tool or a server gets once the run is to stop
 for_children: dict[int, Any] = {}
 """The handlers that a reward has set for those signals. Only the processes that it forks get them."""
 

@@ -57,6 +57,7 @@ class IterationLoop(_FitLoop):
                 self._fit()
         except BaseException as error:
             self.rescue(error)
+            self.module.collector.close()  # Lightning calls no `teardown` after an error
             raise
         finally:
             stopper.trainer, stop_request.number = None, 0

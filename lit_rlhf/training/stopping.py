@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from lit_rlhf.common import UserError, printable
-from lit_rlhf.run.signals import exit_at_once, stop_request
+from lit_rlhf.run.signals import GRACE, Interrupted, exit_at_once, stop_request
 from lit_rlhf.training.ranks import Ranks
 
 T = TypeVar("T")
@@ -42,6 +42,20 @@ class Stopper:
                 store.set(key, str(stop_request.number))
             elif store.check([key]):
                 stop_request.note(int(store.get(key)))
+
+    def patience(self) -> Callable[[], None]:
+        """For work that may hang to call now and then. It raises once the run has waited long enough to stop."""
+        start = heard = time.monotonic()
+
+        def check() -> None:
+            nonlocal heard
+            if (now := time.monotonic()) > heard + 0.1:
+                heard = now
+                self.listen()
+            if stop_request.number and now > max(stop_request.since, start) + GRACE:
+                raise Interrupted(128 + stop_request.number)
+
+        return check
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """As `Ranks.gather`, for work that may hang. A rank that waits for the others still hears a signal."""

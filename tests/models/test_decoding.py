@@ -17,9 +17,9 @@ CHAT = "{% for m in messages %}{{ m.content }} {{ '<unk> ' if m.role == 'assista
 
 def scripted(actor, monkeypatch, *scripts):
     """Decode given tokens: each row's uniforms are made to carry its script."""
-    monkeypatch.setattr(writing, "seeded_uniforms", lambda *_: torch.tensor(scripts, dtype=torch.float32))
+    monkeypatch.setattr(writing, "seeded_uniforms", lambda seeds, _: torch.tensor(scripts)[seeds].float())
     monkeypatch.setattr(writing, "choose", lambda logits, script, *_, **__: (script.long(), -script))
-    return actor.sample([actor.encode("the")] * len(scripts), [0] * len(scripts), Sampling())
+    return actor.sample([actor.encode("the")] * len(scripts), range(len(scripts)), Sampling())
 
 
 def test_the_first_end_token_is_an_action_even_when_it_is_the_pad_token(actor_at, monkeypatch):

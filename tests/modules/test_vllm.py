@@ -1,0 +1,283 @@
+"""Sampling on a server, against a stand-in that runs a real tiny model in another process."""
+
+import json
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+from statistics import fmean
+
+import lightning
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lit_rlhf import DPOPolicy, GRPOPolicy, PPOPolicy, PromptDataModule, SCSTPolicy, UserError
+from lit_rlhf.common.http import Client, ServerError
+from lit_rlhf.functional.importance import ImportanceSampling
+from lit_rlhf.functional.policy_losses import GroupLoss
+from lit_rlhf.rollouts import vllm
+from tests import tiny, vllm_server
+from tests.cases import config_of
+from tests.harness import Gradients, Job, cli_job, fit, free_port, kept_in, load, read_rows, write_config
+
+RECORDED = Path(os.environ.get("LIT_RLHF_DATA", "none")).parent / "cases" / "vllm_exchanges.jsonl"
+
+
+class Running:
+    def __init__(self, folder, **options):
+        self.folder, self.port = folder, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.start(**options)
+
+    def start(self, **options):
+        self.job = Job(vllm_server.serve, self.folder, self.port, options)
+
+    def stop(self):
+        self.job.kill()
+        self.job.wait()
+
+
+@pytest.fixture
+def server(model, monkeypatch):
+    monkeypatch.setattr(vllm, "PAUSE", 0.05)
+    started = []
+    yield (
+        lambda folder=None, **options: (
+            started.append(Running(folder or model("llama"), **options)) or started[-1]
+        )
+    )
+    for each in started:
+        each.stop()
+
+
+def policy(model, url, kind=GRPOPolicy, sampler=None, **options):
+    options = {
+        "rewards": tiny.goodness,
+        "max_new_tokens": 4,
+        "num_samples": 4,
+        "lr": 0.02,
+        "kl_coef": 0.0,
+    } | options
+    return kind(model("llama"), sampler={"vllm": url, **(sampler or {})}, **options)
+
+
+def data(batch_size=4, **options):
+    return PromptDataModule(tiny.prompts(40), batch_size=batch_size, **{"val_size": 0} | options)
+
+
+def asked(path):
+    return [row["body"] for row in read_rows("requests.jsonl") if row["path"] == path]
+
+
+class At(lightning.Callback):
+    def __init__(self, step, action):
+        self.step, self.action = step, action
+
+    def on_before_optimizer_step(self, trainer, module, optimizer):
+        if self.step in (None, trainer.global_step + 1):
+            self.action()
+
+
+@pytest.mark.parametrize(
+    ("mode", "loss"),
+    [
+        ("token_truncate", -0.459455),
+        ("token_mask", 0.020545),
+        ("sequence_truncate", -0.551418),
+        ("sequence_mask", 0.290517),
+    ],
+)
+def test_the_worked_values_of_importance_sampling(mode, loss):
+    new, old, engine = (
+        torch.tensor(each)
+        for each in (
+            [[-0.7, -2.1, 0], [-0.9, -1.4, -1]],
+            [[-1, -2, 0], [-0.5, -1.5, -1]],
+            [[-1.9, -2.4, -9], [-0.5, -1.4, -1.1]],
+        )
+    )
+    mask, dapo = torch.tensor([[True, True, False], [True] * 3]), GroupLoss("dapo", "token", 0.2, 0.2, 4)
+    terms, _ = dapo.policy_term(new, dapo.ratio(new, old, mask), torch.tensor([[1], [-0.5]]))
+    weights, _ = ImportanceSampling(mode, max_ratio=2)(old, engine, mask)
+    assert float((weights * terms * dapo.weights(mask))[mask].sum()) == pytest.approx(loss, abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", [GRPOPolicy, SCSTPolicy, PPOPolicy])
+def test_the_weights_scale_each_methods_policy_gradient(kind, model, server, monkeypatch):
+    url, options = server().url, {"epochs": 1, "vf_coef": 0} if kind is PPOPolicy else {}
+
+    def gradient(weight):
+        monkeypatch.setattr(ImportanceSampling, "__call__", lambda _, old, __, mask: (mask * weight, ~mask))
+        fit(policy(model, url, kind, **options), data(), found := Gradients(), max_steps=1)
+        return found.steps[0]
+
+    whole, half = gradient(1.0), gradient(0.5)
+    assert max(each.abs().max() for each in whole.values()) > 1e-3
+    assert_close({name: 2 * each for name, each in half.items()}, whole, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "sampler"),
+    [(GRPOPolicy, False, {}), (SCSTPolicy, True, {"overlap": True, "importance_sampling": "token_truncate"})],
+)
+def test_it_learns_on_rounded_weights_and_across_a_restart(kind, lora, sampler, model, server):
+    running = server(bf16=True, dies_at=150)  # in the middle of a batch
+
+    def supervise():
+        running.job.wait()
+        running.start(bf16=True)
+
+    (supervisor := threading.Thread(target=supervise)).start()
+    module = policy(model, running.url, kind, sampler, lora=lora)
+    reports = fit(module, data(), max_steps=30)
+    supervisor.join()
+    rewards, gaps = reports.series("train/reward"), reports.series("train/sampler_gap")
+    assert fmean(rewards[:2]) < 0.3 and fmean(rewards[-5:]) > 0.75
+    assert min(gaps) > 0 and (
+        sampler or max(gaps) < 0.05
+    )  # with the starting weights it would be several nats
+    assert all(body.keys() >= vllm_server._SAMPLING for body in asked("/v1/completions"))
+    if lora:
+        loaded, unloaded = (
+            {body["lora_name"] for body in asked(f"/v1/{each}_lora_adapter")} for each in ("load", "unload")
+        )
+        assert loaded == unloaded and len(loaded) > 20
+    else:
+        assert len(asked("/reset_prefix_cache")) == len(asked("/collective_rpc")) > 30
+    assert not module.collector.sampler._folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "case"), [("ddp", "ppo-lora"), ("fsdp", "grpo-steered"), ("fsdp", "ppo-lora")]
+)
+def test_under_ddp_and_fsdp_the_server_has_each_steps_weights(strategy, case, model, server):
+    config = config_of(case, model)
+    config["model"] |= {
+        "sampler": {"vllm": server().url, "folder": "exchange"},
+        "stop": ["so"],
+        "stop_after": 1,
+    }
+    config["trainer"]["max_steps"] = 4
+    cli_job(strategy, "fit", "--config", write_config("toy.yaml", **config), "--run_dir", "run").succeed()
+    rows = read_rows("run/metrics.jsonl")[1:]
+    assert max(row["train/sampler_gap"] for row in rows) < 1e-4 < max(abs(row["train/kl"]) for row in rows)
+    assert not any(Path("exchange").iterdir())
+
+
+def test_overlapping_saves_a_third_and_is_one_step_stale(model, server):
+    url, seconds = server(seconds=0.6).url, {}
+    for overlap in (False, True):
+        module = policy(model, url, sampler={"overlap": overlap}, rewards=tiny.noise, lora=True)
+        reports = fit(module, data(1), At(None, lambda: time.sleep(0.6)), max_steps=5)
+        seconds[overlap] = min(reports.series("time/step")[1:-1])
+        first, *later = reports.series("train/sampler_gap")
+        assert first < 1e-4 and (min(later) > 1e-3 if overlap else max(later) < 1e-4)
+    assert seconds[True] < seconds[False] * 2 / 3
+    adapters = list(dict.fromkeys(body["model"] for body in asked("/v1/completions")))[5:]
+    rows = [sum(body["model"] == name for body in asked("/v1/completions")) for name in adapters]
+    assert rows == [
+        16 + 4 + 4,
+        4,
+        4,
+        4,
+    ]  # the check and two batches, and then a batch from each update but the last
+
+
+@pytest.mark.parametrize(
+    ("flags", "options", "message"),
+    [
+        ({"raw": True}, {}, "--logprobs-mode processed_logprobs"),
+        ({"dev": False}, {}, "VLLM_SERVER_DEV_MODE=1"),
+        ({"lora": False}, {"lora": True}, "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora"),
+        ({"seed": 1}, {"lora": True}, "does not seem to serve this model"),
+        ({}, {"max_new_tokens": 58}, "--max-model-len"),
+    ],
+)
+def test_what_the_server_lacks_is_named_at_the_start(flags, options, message, model, server):
+    running = server(model("llama", **flags)) if "seed" in flags else server(**flags)
+    with pytest.raises(UserError, match=message):
+        fit(module := policy(model, running.url, **options), data(), max_steps=1)
+    assert module.global_step == 0
+
+
+def test_a_server_that_stays_away_ends_the_run_with_a_save_and_it_resumes(model, server):
+    running = server()
+    module = policy(model, running.url)
+
+    def stop():
+        running.stop()
+        module.collector.sampler.server.patience = 0.3
+
+    with pytest.raises(UserError, match=r"has been away for 0\.3 s"):
+        fit(module, data(), kept_in("run"), At(2, stop), max_steps=5)
+    assert load("run/last.ckpt")["global_step"] == 2
+    running.start()
+    reports = fit(policy(model, running.url), data(), kept_in("run"), ckpt_path="run/last.ckpt", max_steps=3)
+    assert reports.series("train/sampler_gap")[0] < 1e-4
+
+
+def test_a_signal_ends_the_wait_for_a_server(model, server, monkeypatch):
+    monkeypatch.setattr("lit_rlhf.training.stopping.GRACE", 0.2)
+    running = server()
+
+    def stop():
+        running.stop()
+        threading.Timer(1, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+    with pytest.raises(SystemExit, match="143"):
+        fit(policy(model, running.url), data(), kept_in("run"), At(1, stop), max_steps=5)
+    assert load("run/last.ckpt")["global_step"] == 1
+
+
+def test_wrong_options(model):
+    url = "http://127.0.0.1:1"  # never asked
+    for sampler, message in [
+        ({"vlm": url}, "Did you mean 'vllm'"),
+        ({"vllm": "localhost"}, "needs the server's URL"),
+        ({"vllm": url, "importance_sampling": "tokens"}, "sampler.importance_sampling must be"),
+        ({"vllm": url, "max_ratio": 0.5}, "at least 1"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            GRPOPolicy(model(), sampler=sampler)
+    with pytest.raises(UserError, match="sampler does not apply"):
+        DPOPolicy(model(), sampler={"vllm": url})
+    with pytest.raises(UserError, match="serves causal models"):
+        fit(GRPOPolicy(model("t5"), rewards=tiny.noise, sampler={"vllm": url}), data(), max_steps=1)
+
+
+def is_like(ours, recorded):
+    """Whatever the stand-in says, vLLM says in the same place and with the same type."""
+    if isinstance(ours, dict):
+        return all(name in recorded and is_like(each, recorded[name]) for name, each in ours.items())
+    return is_like(ours[0], recorded[0]) if isinstance(ours, list) else type(ours) is type(recorded)
+
+
+@pytest.mark.skipif(not RECORDED.exists(), reason="needs the recorded exchanges")
+def test_the_stand_in_keeps_to_the_recorded_replies(model, server, monkeypatch):
+    folder = tiny.save_model("merged", "llama", vocab_size=50000)
+    tiny.save_adapter("adapter", folder)
+    client = Client(server(folder).url, {}, 60, tries=8)
+    client.get("/v1/models")
+    for exchange in map(json.loads, RECORDED.read_text().splitlines()[1:]):
+        path, recorded = exchange["path"], exchange["response"]
+        try:
+            reply = (
+                client.post(path, exchange["request"]) if exchange["method"] == "POST" else client.get(path)
+            )
+        except ServerError as error:
+            assert error.status == exchange["status"] != 200, exchange["shows"]
+            continue
+        assert exchange["status"] == 200, exchange["shows"]
+        assert (
+            reply.decode() == recorded if isinstance(recorded, str) else is_like(json.loads(reply), recorded)
+        )
+        if path == "/v1/completions":  # and the client reads the real reply
+            ours = vllm.Server(vllm.ServerOptions(client.url))
+            monkeypatch.setattr(ours.client, "post", lambda *_, reply=recorded: json.dumps(reply).encode())
+            written, choice = ours.complete(vllm.Request(0, (1,), 0, 12), 1.0, [], []), recorded["choices"][0]
+            assert (written.actions, written.stopped) == (
+                choice["token_ids"],
+                choice["finish_reason"] == "stop",
+            )
