@@ -20,19 +20,27 @@ from tests.models import templates
 _TAG = re.compile(r"<[|｜][^<>\s'\"{}]*>|<[^<>\s'\"{}]*[|｜]>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]")
 
 
+def template_files() -> list[Path]:
+    find = "import importlib.util as u; print(u.find_spec('trl').submodule_search_locations[0])"
+    folder = Path(subprocess.check_output([trl_python(), "-c", find], text=True).strip(), "chat_templates")
+    return sorted(folder.glob("*.jinja"))
+
+
+def tags_of(template: str) -> list[str]:
+    return sorted(set(_TAG.findall(template)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="templates (default: all)")
     parser.add_argument("--verbose", action="store_true", help="show each row, with the trained text marked")
     options = parser.parse_args()
-    find = "import importlib.util as u; print(u.find_spec('trl').submodule_search_locations[0])"
-    folder = Path(subprocess.check_output([trl_python(), "-c", find], text=True).strip(), "chat_templates")
-    files = [file for file in sorted(folder.glob("*.jinja")) if file.stem in (options.names or [file.stem])]
+    files = [file for file in template_files() if file.stem in (options.names or [file.stem])]
     counts: Counter[str] = Counter()
     causes: Counter[str] = Counter()
     for file in files:
         text = file.read_text()
-        actor = templates.actor_for(text, sorted(set(_TAG.findall(text))))
+        actor = templates.actor_for(text, tags_of(text))
         for name, row in templates.ROWS.items():
             try:
                 kind, detail = "equal", templates.verified(actor, row, all_turns="all turns" in name)

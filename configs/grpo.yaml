@@ -12,11 +12,12 @@ save_every: 15
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: { r: 8, alpha: 16 }
-  system_prompt: "Write one equation. Then write #### and the answer."
+  system_prompt: Be brief.
+  prompt_template: '{prompt} Reply with "The answer is" and the number.'
   max_new_tokens: 56
   rewards:
     - { reward: math_answer, name: correct, column: answer } # the first reward is also the one for pass@k
-    - { reward: matches, name: format, pattern: '#### *-?[\d.,]+$' }
+    - { reward: matches, name: format, pattern: 'The answer is:? -?[\d.,]+$' }
   mix: mean
   num_samples: 8 # responses per prompt, which are compared with each other
   temperature: 0.8

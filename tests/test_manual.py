@@ -36,6 +36,7 @@ def test_the_page_of_options_is_current():
         "grpo-steered",
         "grpo-dynamic",
         "dpo",
+        "ppo-episodes",
         "ppo-critic",
         "ppo-selector",
         "ppo-offline",

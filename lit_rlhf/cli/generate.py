@@ -5,11 +5,12 @@ import sys
 from lit_rlhf.cli.arguments import add_read_options, command_parser, output_path, read_options
 from lit_rlhf.cli.model_flags import add_model_options
 from lit_rlhf.cli.output import require_distinct, write_rows
-from lit_rlhf.cli.responding import add_sampling_options, responses
+from lit_rlhf.cli.responding import add_episode_options, add_sampling_options, responses
 from lit_rlhf.common import Count, check_value, printable
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.data.rows import Row
-from lit_rlhf.records import Prompt
+from lit_rlhf.records import Example, Prompt
+from lit_rlhf.records.conversations import Transcript
 
 
 def main(arguments: list[str]) -> None:
@@ -22,27 +23,34 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--limit", type=int, help="answer only the first so many rows")
     parser.add_argument("--greedy", action="store_true", help="take the likeliest token each time")
     add_sampling_options(parser, num_samples=1)
+    add_episode_options(parser)
     add_read_options(parser)
     options = parser.parse_args(arguments[1:])
     check_value("--limit", options.limit, Count | None)
     require_distinct(options.input, options.output)
 
-    prompts, rows = [options.prompt], [{"prompt": options.prompt}]
+    examples, rows = [Example(options.prompt)], [{"prompt": options.prompt}]
     if options.input is not None:
         reading = read_examples(options.input, read_options(options), keep_rows=True)
         print(reading.summary(), file=sys.stderr)
-        prompts = [example.prompt for example in reading.records[: options.limit]]
+        examples = reading.records[: options.limit]
         rows = reading.originals[: options.limit]
         of_labels = reading.layout not in ("prompts", "demonstrations")
-        rows = [_with_prompt(row, prompt, of_labels) for row, prompt in zip(rows, prompts, strict=True)]
+        rows = [_with_prompt(row, each.prompt, of_labels) for row, each in zip(rows, examples, strict=True)]
     answered = (
-        (row, text) for row, texts in zip(rows, responses(options, prompts), strict=True) for text in texts
+        (row, text) for row, texts in zip(rows, responses(options, examples), strict=True) for text in texts
     )
     if options.input is None and options.output is None:
         for _, text in answered:
-            print(printable(text))
+            turns = getattr(text, "shown", ())
+            print(printable("\n".join(f"[{each['role']}] {each['content']}" for each in turns) or text))
     else:
-        write_rows((_with(row, "response", text) for row, text in answered), options.output)
+        write_rows((_with_response(row, text) for row, text in answered), options.output)
+
+
+def _with_response(row: Row, text: str) -> Row:
+    row = _with(row, "response", text)
+    return _with(row, "transcript", text.shown) if isinstance(text, Transcript) else row
 
 
 def _with_prompt(row: Row, prompt: Prompt, of_labels: bool) -> Row:

@@ -3,12 +3,13 @@
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from lit_rlhf.cli.arguments import switch, yaml_value
 from lit_rlhf.cli.model_flags import choose_device, sources_of
 from lit_rlhf.cli.quiet import quieten
-from lit_rlhf.common import Count, check_value, require
-from lit_rlhf.records import Prompt
+from lit_rlhf.common import Count, as_list, check_value, require
+from lit_rlhf.records import Example, Prompt
 
 
 def add_sampling_options(parser: argparse.ArgumentParser, num_samples: int) -> None:
@@ -36,8 +37,42 @@ def add_sampling_options(parser: argparse.ArgumentParser, num_samples: int) -> N
     )
 
 
+def add_episode_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tools", nargs="+", metavar="PATH", help="functions that the model may call")
+    parser.add_argument(
+        "--environment_factory", type=yaml_value, metavar="PATH", help="makes an episode's environment"
+    )
+    parser.add_argument("--max_turns", type=int, help="default: as the model was tuned")
+
+
+def _player(options: argparse.Namespace, recorded: dict[str, Any] | None) -> Any:
+    """A model may name the tools that ship with the package. Any other code runs only if a flag names it."""
+    from lit_rlhf.environments.player import Player
+    from lit_rlhf.environments.toolbox import SHIPPED
+
+    check_value("--max_turns", options.max_turns, Count | None)
+    code = {option: getattr(options, option) for option in SHIPPED}
+    limits = {name: each for name, each in (recorded or {}).items() if name in Player.LIMITS}
+    if recorded and not any(code.values()):
+        code = {option: recorded.get(option) for option in SHIPPED}
+        if not any(code.values()) or any(
+            str(name) not in SHIPPED[key] for key in code for name in as_list(code[key])
+        ):
+            notice = "The model was tuned on episodes. Without --tools or --environment_factory it writes one turn."
+            print(notice, file=sys.stderr)
+            return None
+    require(
+        any(code.values()) or not options.max_turns, "--max_turns needs --tools or --environment_factory."
+    )
+    return (
+        Player(**code, **limits | ({"max_turns": options.max_turns} if options.max_turns else {}))
+        if any(code.values())
+        else None
+    )
+
+
 def responses(
-    options: argparse.Namespace, prompts: Sequence[Prompt], places: Sequence[int] | None = None
+    options: argparse.Namespace, prompts: Sequence[Prompt | Example], places: Sequence[int] | None = None
 ) -> Iterator[list[str]]:
     """Load the model, and give each prompt's responses. `places` are the prompts' rows in their file."""
     for name in ("num_samples", "batch_size", "max_new_tokens"):
@@ -77,8 +112,11 @@ def responses(
     names += ("chat_template_kwargs", "keep_special_tokens")
     settings = {name: getattr(options, name) for name in names}
     actor = load_actor(pretrained, getattr(torch, options.dtype), **settings).to(device)
-    if cut := sum(actor.encode(prompt).truncated for prompt in prompts):
+    if cut := sum(
+        actor.encode(each.prompt if isinstance(each, Example) else each).truncated for each in prompts
+    ):
         print(f"Prompts cut to {actor.prompt_limit} tokens (--max_prompt_tokens): {cut:,}.", file=sys.stderr)
+    player = _player(options, pretrained.settings.get("episodes")) if "tools" in options else None
     return respond(
         actor,
         prompts,
@@ -88,4 +126,5 @@ def responses(
         seed=options.seed,
         batch_size=options.batch_size,
         places=places,
+        play=player and player.texts,
     )

@@ -71,7 +71,12 @@ class Client:
         request = urllib.request.Request(url, None if body is None else json.dumps(body).encode(), headers)
         try:
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=self.timeout) as reply:
-                return reply.read(_MOST_BYTES)
+                data = reply.read(_MOST_BYTES)
+                if (
+                    reply.length and len(data) < _MOST_BYTES
+                ):  # the line dropped midway, which `read` keeps quiet
+                    raise http.client.IncompleteRead(data, reply.length)
+                return data
         except urllib.error.HTTPError as error:
             with error:
                 wait = _seconds(error.headers.get("Retry-After", ""))

@@ -48,7 +48,7 @@ def decoding_weights(model: Any, rows: int, obstacle: str | None) -> Iterator[No
 
 def _groups(parent: nn.Module, fuses: bool) -> Iterator[list[Any]]:
     """The layers that become one product."""
-    layers = {name: child for name, child in parent.named_children() if _is_copied(child)}
+    layers: dict[str, Any] = {name: child for name, child in parent.named_children() if _is_copied(child)}
     for child in parent.children():
         if child not in layers.values():
             yield from _groups(child, fuses)

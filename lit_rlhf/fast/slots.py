@@ -1,5 +1,6 @@
 """Continuous batching: rows come and go in the slots of a KV cache that is allocated once."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -51,6 +52,7 @@ class SlotDecoder:
         self.cache: list[Tensor] = []
         self.rows: list[_Row] = []  # oldest first
         self.read: dict[tuple[int, ...], _Read] = {}
+        self.copies: list[weakref.ref[Tensor]] = []
         self.shared: SharedPrompts | None = None
         self.shared_prompts: list[tuple[int, ...]] = []
 
@@ -75,9 +77,14 @@ class SlotDecoder:
         hidden, logits = map(torch.stack, zip(*outputs, strict=True))
         return ModelOutput(hidden, logits, None)
 
-    def past(self, row: int, length: int) -> Prefix:
-        """A copy of the first `length` keys and values of a live row."""
-        return [held[self.rows[row].slot, :, :length].clone() for held in self.cache]
+    def past(self, row: int, length: int) -> Prefix | None:
+        """A copy of a live row's first keys and values, unless as many copies as slots are still held."""
+        self.copies = [each for each in self.copies if each() is not None]
+        if len(self.copies) >= self.slots:
+            return None
+        past = [held[self.rows[row].slot, :, :length].clone() for held in self.cache]
+        self.copies.append(weakref.ref(past[0]))
+        return past
 
     def keep(self, rows: list[int]) -> None:
         """A row that has to leave its tier, or the first slots, takes a slot that has been freed."""

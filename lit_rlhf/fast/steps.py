@@ -3,6 +3,7 @@
 A cache is a list of tensors: the keys and then the values of each call of attention in turn.
 """
 
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -88,8 +89,8 @@ class Step:
         if self.shared is None:
             output = _joined([attend(*part[:3], scoring, part[3], causal=False) for part in parts])
         else:
-            own = zip(*(_with_log_sum(*part, scoring) for part in parts), strict=True)
-            output = self._with_prompts(self.shared, grouped, *map(_joined, map(list, own)), scoring)  # type: ignore[call-arg]
+            outputs, log_sums = zip(*(_with_log_sum(*part, scoring) for part in parts), strict=True)
+            output = self._with_prompts(self.shared, grouped, _joined(outputs), _joined(log_sums), scoring)
         self.at += 2
         return output.reshape(len(key), 1, query.shape[1], -1)
 
@@ -128,5 +129,5 @@ def _with_log_sum(
     )
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts) if len(parts) > 1 else parts[0]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*parts]) if len(parts) > 1 else parts[0]

@@ -78,6 +78,31 @@ def group_relative_advantages(rewards: Tensor, scale: ScaleRewards) -> Tensor:
     )
 
 
+def token_advantages(
+    rewards: Tensor, token_rewards: Tensor, mask: Tensor, baseline: Baseline, scale: ScaleRewards = "none"
+) -> Tensor:
+    """Each trained token's return-to-go, less its group's baseline at the same count of tokens, [N, T].
+
+    `rewards` [P, k] are the totals, with the greedy response last if that is the baseline. `token_rewards` and `mask`
+    are [N, T]. One divisor serves all of a group's tokens: the largest standard deviation of a return, plus 1e-4.
+    """
+    order = (~mask).argsort(dim=1, stable=True)  # trained tokens first
+    earned = torch.where(mask, token_rewards, 0).gather(1, order).to(rewards.dtype)
+    returns = (rewards.view(-1, 1) - (earned.cumsum(1) - earned)).view(*rewards.shape, -1)
+    columns = returns.transpose(1, 2).flatten(0, 1)  # [P × T, k]
+    advantages = group_advantages(columns, baseline, columns[:, -1])
+    advantages = (
+        advantages.masked_fill(advantages.abs() < 1e-6, 0)
+        .view(len(rewards), mask.shape[1], -1)
+        .transpose(1, 2)
+    )
+    if scale != "none":
+        spreads = _nanstd(columns if scale == "group" else returns.flatten(0, 1).T).view(-1, mask.shape[1])
+        advantages = advantages / (spreads.nan_to_num(0.0).amax(1)[:, None, None] + 1e-4)
+    advantages = advantages.flatten(0, 1)
+    return torch.where(mask, advantages.scatter(1, order, advantages), 0)
+
+
 def _nanstd(values: Tensor) -> Tensor:
     """The sample standard deviation of each row's numbers, [P, 1]."""
     squares = (values - values.nanmean(1, keepdim=True)).square().nansum(1, keepdim=True)

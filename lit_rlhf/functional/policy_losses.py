@@ -1,4 +1,4 @@
-"""The losses of the GRPO family. Tensors are [N, T], with one advantage a response [N, 1]."""
+"""The losses of the GRPO family. Tensors are [N, T], and advantages [N, 1] or [N, T]."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -29,9 +29,9 @@ class GroupLoss:
         """ρ = π / π_old of each token, or its geometric mean over the response (GSPO, Zheng et al. 2025, eq. 7)."""
         log_ratio = torch.where(mask, logprobs - old_logprobs, 0)
         if self.level == "sequence":
-            log_ratio = (log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)).expand_as(
-                mask
-            )
+            # As GSPO-token, whose gradient is the same for one advantage a response, and right for one a token.
+            mean = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+            log_ratio = mean.detach() + (log_ratio - log_ratio.detach())
         return log_ratio.exp()
 
     def policy_term(self, logprobs: Tensor, ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:

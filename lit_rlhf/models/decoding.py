@@ -94,7 +94,7 @@ class TokenActor(Actor):
     @torch.no_grad()
     def serve(self, requests: Requests, sampling: Sampling) -> None:
         """Answer each request as it comes, until there are no more."""
-        slots = min(sampling.slots or requests.size, requests.size)
+        slots = max(min(sampling.slots or requests.size, requests.size), 1)
         obstacle = (
             "sharded weights come and go with each pass" if sampling.any_rank else self._copying_obstacle
         )
@@ -108,6 +108,10 @@ class TokenActor(Actor):
         return actions[-1] in self.end_tokens or bool(
             stop and len(actions) > after and completes_stop_string(self.tokenizer, actions, stop)
         )
+
+    def text_of(self, prompt: TokenizedPrompt, actions: list[int]) -> str:
+        """A response as rewards see it."""
+        return self._response_text(prompt, actions)
 
     def rollout_of(
         self, prompts: Sequence[TokenizedPrompt], rows: Sequence[Written], *, sampled: bool = True

@@ -89,10 +89,16 @@ class Writer:
         live: list[tuple[Written, np.ndarray]] = []  # with each one's uniforms
         outputs: list[ModelOutput] = []
         while True:
-            waiting.extend(requests.take(wait=not live and not waiting))
+            for request in requests.take(wait=not live and not waiting):
+                (waiting.appendleft if request.past else waiting.append)(
+                    request
+                )  # its keys take room while it waits
             if new := [waiting.popleft() for _ in range(min(self.batcher.room, len(waiting)))]:
                 outputs.append(self.batcher.admit(new, waiting))
-                live += [(Written(each), seeded_uniforms([each.seed], each.limit)[0].numpy()) for each in new]
+                live += [
+                    (Written(each._replace(past=None)), seeded_uniforms([each.seed], each.limit)[0].numpy())
+                    for each in new
+                ]
             if not live:
                 return
             tokens, going = self._write(live, outputs), []

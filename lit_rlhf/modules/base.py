@@ -48,7 +48,7 @@ from lit_rlhf.models.loading.sources import Sources, with_moved_models
 from lit_rlhf.models.sharding import unsharded
 from lit_rlhf.models.text import Side
 from lit_rlhf.modules.released import honour_overrides, with_released_names
-from lit_rlhf.records import Batch, Evaluation, Prompt, Report
+from lit_rlhf.records import Batch, Evaluation, Example, Prompt, Report
 from lit_rlhf.rewards.reward import comparable
 from lit_rlhf.rollouts.collector import Collector
 from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
@@ -90,6 +90,9 @@ _SCORING_OPTIONS = (
     "reads",
     "max_length",
     "chat_template",
+    "tools",
+    "environment_factory",
+    "max_turns",
 )
 # These may hold models, clients or closures. And trust is given by whoever opens a checkpoint, not by the checkpoint.
 _NEVER_STORED_AS_GIVEN = (
@@ -99,6 +102,8 @@ _NEVER_STORED_AS_GIVEN = (
     "reference",
     "critic",
     "rewards",
+    "tools",
+    "environment_factory",
     "trust_remote_code",
 )
 
@@ -378,14 +383,15 @@ class TuningModule(LightningModule, ABC):
         top_p: float | None = None,
     ) -> list[str]:
         """One response a prompt, from the weights as they are now. Under FSDP every rank must call it."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        return self._respond(prompts, Sampling(temperature, top_k, top_p), greedy=greedy, seed=seed)
+        examples = list(map(Example, [prompts] if isinstance(prompts, str) else prompts))
+        return self._respond(examples, Sampling(temperature, top_k, top_p), greedy=greedy, seed=seed)
 
-    def _respond(self, prompts: Sequence[Prompt], sampling: Sampling, **options: Any) -> list[str]:
+    def _respond(self, examples: Sequence[Example], sampling: Sampling, **options: Any) -> list[str]:
         self.build()
         require(hasattr(self, "actor"), f"A {type(self).__name__} writes no responses.")
+        play = self.collector.player.texts if self.collector.player else None
         with unsharded(self.actor):
-            return [texts[0] for texts in respond(self.actor, prompts, sampling, **options)]
+            return [texts[0] for texts in respond(self.actor, examples, sampling, play=play, **options)]
 
     def save_pretrained(self, folder: str | Path, *, merge: bool = False) -> None:
         """Write the weights as they are now, as `export` would. `merge` folds a LoRA adapter into its base."""
@@ -402,7 +408,12 @@ class TuningModule(LightningModule, ABC):
         """Score the first `limit` held-out rows. The same weights give the same result at any step."""
         seed_globals(self.seed, split, self.ranks.rank)
         with torch.no_grad(), self.computing(), explaining_memory("validate"):
-            return self._evaluate(self.data.splits[split][:limit], split)
+            try:
+                return self._evaluate(self.data.splits[split][:limit], split)
+            except BaseException:
+                if self.trainer.state.fn != "fit":  # the fit loop does this for itself
+                    self.collector.close()
+                raise
 
     def ensure_validation(self) -> None:
         """Put this step's validation in `report`, unless it has had one."""
@@ -550,7 +561,8 @@ class TuningModule(LightningModule, ABC):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Any]:
         """A response to each of the data's rows, or to each of a list of prompts, sampled as in validation."""
-        prompts = [each.prompt for each in batch.records] if isinstance(batch, Batch) else as_list(batch)
+        rows = batch.records if isinstance(batch, Batch) else map(Example, as_list(batch))
+        prompts = [Example(each.prompt, columns=getattr(each, "columns", {})) for each in rows]
         first = self._answered if batch_idx else 0
         self._answered = first + len(prompts)
         sampling, greedy = (

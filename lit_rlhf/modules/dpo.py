@@ -34,6 +34,12 @@ class DPOPolicy(Policy):
         "recompute_logprobs",
         "open_ended",
         "sampler",
+        "tools",
+        "environment_factory",
+        "max_turns",
+        "tool_timeout",
+        "max_result_tokens",
+        "response_template",
     )
 
     def __init__(

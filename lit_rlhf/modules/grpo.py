@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_rlhf.common import Count, NonNegative, Positive, check_options, require
 from lit_rlhf.common.seeding import permutation
-from lit_rlhf.functional.advantages import ScaleRewards, group_relative_advantages
+from lit_rlhf.functional.advantages import ScaleRewards, group_relative_advantages, token_advantages
 from lit_rlhf.functional.kl import approximate_kl
 from lit_rlhf.functional.masked import masked_sum
 from lit_rlhf.functional.padding import upload
@@ -98,7 +98,7 @@ class GRPOPolicy(Policy):
         rollout = first if self.max_sampling_rounds is None else self.refill(first, self.max_sampling_rounds)
         self.update(rollout, self.estimate(rollout))
         self.record_rollout(batch, first)  # not the refilled one, whose mean reward would mislead
-        self.record({"entropy": -first.sampler_logprobs[first.loss_mask].mean()})
+        self.record({"entropy": -first.old_logprobs[first.loss_mask].mean()})
         self.kl_controller.update(float(first.kl.mean()), len(first))
 
     def refill(self, first: Rollout, most_rounds: int) -> Rollout:
@@ -131,15 +131,22 @@ class GRPOPolicy(Policy):
         )
 
     def estimate(self, scored: Rollout) -> Tensor:
-        """Each response's advantage, [N]."""
+        """Each response's advantage, [N], or with token rewards each token's, [N, T]."""
         rewards = scored.total_reward.masked_fill(~scored.has_score, torch.nan).view(-1, self.num_samples)
+        if scored.token_rewards is not None:
+            return token_advantages(
+                rewards, scored.token_rewards, scored.loss_mask, "mean", self.scale_rewards
+            ).float()
         return group_relative_advantages(rewards, self.scale_rewards).flatten().float()
 
     def update(self, rollout: Rollout, advantages: Tensor) -> None:
         """`epochs` passes in shuffled minibatches. A response without a score counts nowhere."""
         mask = rollout.loss_mask & (rollout.stopped | (not self.mask_truncated_completions))[:, None]
         acts_on_all = bool(self.kl_coef or getattr(self.actor, "balancing", None))
-        has_gradient, steps = (mask.any(1) & ((advantages != 0) | acts_on_all)).tolist(), []
+        has_gradient, steps = (
+            (mask & ((advantages.view(len(mask), -1) != 0) | acts_on_all)).any(1).tolist(),
+            [],
+        )
         scored = rollout.has_score.nonzero()[:, 0].tolist()
         with self.phase("update"):
             for rows in shuffled_minibatches(
@@ -167,7 +174,7 @@ class GRPOPolicy(Policy):
 
         ratio = self.loss.ratio(logprobs, old, mask)
         loss, clipped = self.loss.policy_term(
-            logprobs, ratio, upload(advantages[rows, None], logprobs.device)
+            logprobs, ratio, upload(advantages.view(len(rollout), -1)[rows, : mask.shape[1]], mask.device)
         )
         loss = part.corrected(loss)
         if self.kl_coef:

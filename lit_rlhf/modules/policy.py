@@ -23,6 +23,8 @@ from lit_rlhf.common import (
 from lit_rlhf.common.options import Within
 from lit_rlhf.common.secrets import hidden, revealed
 from lit_rlhf.common.seeding import derive_seed
+from lit_rlhf.environments.player import Player
+from lit_rlhf.environments.toolbox import stored
 from lit_rlhf.models.actor import Actor
 from lit_rlhf.models.causal import CausalActor
 from lit_rlhf.models.loading.loaded import Model
@@ -36,6 +38,7 @@ from lit_rlhf.rewards.statistics import with_intervals
 from lit_rlhf.rollouts.remote import ServerSampler
 from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
 from lit_rlhf.rollouts.summary import (
+    episode_totals,
     health_metrics,
     pass_figures,
     reward_metrics,
@@ -80,6 +83,12 @@ class Policy(TuningModule):
         recompute_logprobs: bool | None = None,
         shard_reference: bool = True,
         sampler: dict[str, Any] | None = None,
+        tools: Any = None,
+        environment_factory: Any = None,
+        max_turns: Count | None = None,
+        tool_timeout: Positive | None = 60.0,
+        max_result_tokens: Count | None = None,
+        response_template: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         """Options of every policy that learns from rewards.
@@ -104,6 +113,13 @@ class Policy(TuningModule):
             recompute_logprobs: Take the old log-probabilities from a full pass. Default: below 32 bits.
             shard_reference: Under FSDP, shard the reference too.
             sampler: Who writes the responses: `{vllm: URL}` for a vLLM server. Default: this process.
+            tools: Functions that the model may call, plain or async, or their import paths.
+            environment_factory: Makes one environment for each response: a class, a function or its import path.
+            max_turns: The most turns that the model has in an episode. Default: as many as max_new_tokens holds.
+            tool_timeout: Seconds after which the model is told that its call has failed.
+            max_result_tokens: A longer result or reply is cut. Default: max_new_tokens.
+            response_template: How tool calls are parsed, as in transformers. Default: the tokenizer's, or else JSON
+                in `<tool_call>`.
         """
         super().__init__(pretrained, **kwargs)
         check_options(Policy, locals())
@@ -135,6 +151,21 @@ class Policy(TuningModule):
         self.eval_samples, self.pass_reward, self.pass_score = eval_samples, pass_reward, pass_score
         self.open_ended = open_ended
         self.server = None if sampler is None else ServerOptions.of(revealed(sampler))
+        self._store_options(
+            tools=stored("tools", tools),
+            environment_factory=stored("environment_factory", environment_factory),
+        )
+        if tools or environment_factory:
+            require(
+                not (self.server and self.server.overlap),
+                "sampler.overlap serves single turns, and no episodes.",
+            )
+            self.collector.player = Player(
+                tools, environment_factory, max_turns, tool_timeout, max_result_tokens, response_template
+            )
+        require(
+            self.collector.player or max_turns is None, "max_turns needs tools or an environment_factory."
+        )
         self.recompute_logprobs, self.shard_reference = recompute_logprobs, shard_reference
 
     # The shared steps of an iteration
@@ -185,6 +216,9 @@ class Policy(TuningModule):
         self.report.metrics["train/missing"] = metrics.pop("missing")
         self.report.metrics |= health_metrics(sampled, self.num_samples, may_run_on=self.open_ended)
         self.record({name: value for name, value in metrics.items() if "/" not in name})
+        self.report.metrics |= {
+            name: total for name, total in episode_totals(scored).items() if name.startswith("time/")
+        }
         if self.server:
             self.record(sampler_metrics(sampled, self.server.correction))
         self.record({"kl_coef": self.kl_coef, "temperature": self.controls.temperature})
@@ -238,6 +272,8 @@ class Policy(TuningModule):
         if self.has_rewards:
             self._prepare_rewards()
         super()._prepare()
+        if self.collector.player is not None:
+            self.collector.player.rules(self.actor)
         if self.reference_name is not None and self.reference is None:
             shards = self.loader.held["mapped"] and self.shard_reference
             pretrained = self.loader.open(self.reference_name, mapped=shards)
@@ -245,7 +281,10 @@ class Policy(TuningModule):
 
     def _prepare_rewards(self) -> None:
         reward_set = self.collector.reward_set
-        reward_set.use_columns(getattr(self.data, "column_names", ()))
+        columns, player = getattr(self.data, "column_names", ()), self.collector.player
+        reward_set.use_columns(columns, ["environments"] if player and player.environment_factory else [])
+        if player is not None:
+            player.columns = list(columns)
         self._pass_column()
         if len(self.controls.weights) != len(self.rewards):
             self.controls = replace(self.controls, weights=reward_set.weights)
@@ -260,7 +299,10 @@ class Policy(TuningModule):
         )
 
     def _check_rows(self, records: Sequence[Any]) -> None:
-        super()._check_rows(records)
+        if (player := self.collector.player) is None:
+            super()._check_rows(records)
+        else:
+            self.actor.check([player.rules(self.actor).opening(record.prompt) for record in records])
         self.collector.reward_set.check(records)
 
     def _place(self) -> None:
@@ -272,6 +314,10 @@ class Policy(TuningModule):
             else:
                 frozen.hold(self.reference)
                 self.reference.to(self.ranks.device)
+
+    def _stored_models(self) -> dict[str, tuple[str, dict[str, Any]]]:
+        (attribute, settings), player = super()._stored_models()["model"], self.collector.player
+        return {"model": (attribute, settings | ({"episodes": player.record()} if player else {}))}
 
     def _workload(self) -> Workload:
         return super()._workload()._replace(samples=not self.server)
@@ -313,8 +359,11 @@ class Policy(TuningModule):
         differs = self.trainer.precision != "32-true" or getattr(
             getattr(self.actor, "packer", None), "rotary_limit", 0
         )
-        self.collector.recomputes = not is_the_policy or bool(
-            differs and self.needs_old_logprobs if recompute is None else recompute
+        # The order in which tools answer changes the decoding batches, and so their rounding.
+        self.collector.recomputes = (
+            not is_the_policy
+            or self.collector.player is not None
+            or bool(differs and self.needs_old_logprobs if recompute is None else recompute)
         )
 
     # State

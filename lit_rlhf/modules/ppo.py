@@ -90,8 +90,14 @@ class PPOPolicy(Policy):
             "critic_lr needs a critic of its own: set critic to separate.",
         )
         require(
-            not offline or (self.kl_controller.target is None and self.num_samples == 1 and not self.server),
-            "offline samples nothing, so kl_target and num_samples do not apply to it, and nor does sampler.",
+            not offline
+            or (
+                self.kl_controller.target is None
+                and self.num_samples == 1
+                and not self.server
+                and not self.collector.player
+            ),
+            "offline samples nothing, so kl_target and num_samples do not apply to it, and nor do sampler or tools.",
         )
         require(
             not leave_one_out or self.num_samples > 1,

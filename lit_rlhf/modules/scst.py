@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_rlhf.common import check_options, require
-from lit_rlhf.functional.advantages import Baseline, group_advantages
+from lit_rlhf.functional.advantages import Baseline, ScaleRewards, group_advantages, token_advantages
 from lit_rlhf.functional.masked import masked_sum
 from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.loading.loaded import Model
@@ -62,7 +62,7 @@ class SCSTPolicy(Policy):
         self.kl_controller.update(float(sampled_kl.mean()), sampled_kl.numel())
 
     def estimate(self, scored: Rollout, prompts: int) -> Tensor:
-        """Each row's advantage over the number of rows learned from, [N]. Other rows get zero.
+        """Each row's advantage over the number of rows learned from, [N], or with token rewards [N, T].
 
         The KL penalty comes off the reward before the baseline does, which makes the loss's gradient that of
         reward − β KL. Added to the loss, it would not be.
@@ -79,9 +79,9 @@ class SCSTPolicy(Policy):
             rewards[:, :k], self.baseline, greedy, normalize=self.normalize_advantages
         )
         compared = present[:, :k] & (present[:, :k].sum(1, True) > 1 if greedy is None else present[:, k:])
-        weights = torch.zeros_like(rewards)
+        shares = torch.zeros_like(rewards)  # of the loss
         if not compared.any():
-            return weights.flatten().float()
+            return shares.flatten().float()
         answered = compared.any(1)
         self.record(
             {
@@ -92,14 +92,20 @@ class SCSTPolicy(Policy):
         if greedy is not None:
             self.record({"greedy_reward": float(plain[:, k].nanmean())})
         if self.aggregate == "mean":
-            weights[:, :k] = advantages / k
-            return weights.flatten().float() / (int(compared.sum()) / k)
-        best = rewards[:, :k].nan_to_num(-torch.inf).argmax(1, keepdim=True)
-        return weights.scatter(1, best, advantages.gather(1, best)).flatten().float() / int(answered.sum())
+            shares[:, :k] = 1 / int(compared.sum())
+        else:
+            shares.scatter_(
+                1, rewards[:, :k].nan_to_num(-torch.inf).argmax(1, keepdim=True), 1 / int(answered.sum())
+            )
+        if scored.token_rewards is None:
+            return (shares * torch.nn.functional.pad(advantages, (0, shares.shape[1] - k))).flatten().float()
+        scale: ScaleRewards = "group" if self.normalize_advantages else "none"
+        by_token = token_advantages(rewards, scored.token_rewards, scored.loss_mask, self.baseline, scale)
+        return (shares.view(-1, 1) * by_token).float()
 
     def update(self, rollout: Rollout, weights: Tensor) -> None:
         """Rows of weight zero have no gradient and are left out. With none left, no step is taken."""
-        rows = weights.nonzero()[:, 0].tolist()
+        rows = weights.view(len(rollout), -1).any(1).nonzero()[:, 0].tolist()
         self.record({"loss": 0.0, "updates": int(bool(rows))})
         if rows:
             tokens = max(int(rollout.loss_mask[rows].sum()), 1)
@@ -114,9 +120,8 @@ class SCSTPolicy(Policy):
         part = rollout.select(rows)
         output = self.actor(part, self.controls.temperature)
         mask = upload(part.loss_mask, output.logprobs.device)
+        own = upload(weights.view(len(rollout), -1)[rows, : mask.shape[1]], mask.device)
         return {
-            "loss": -masked_sum(
-                upload(weights[rows, None], mask.device) * part.corrected(output.logprobs), mask
-            ),
+            "loss": -masked_sum(own * part.corrected(output.logprobs), mask),
             "entropy": masked_sum(output.entropy, mask) / tokens,
         }

@@ -37,6 +37,14 @@ class Reply(str):
         return f"Reply({str(self)!r}, {self.messages!r})"
 
 
+class Transcript(Reply):
+    """An episode's last answer, with all its messages."""
+
+    shown: list[Message]  # the same for people, with each of the assistant's turns as it was written
+    ending: str  # answer, environment, max_turns, length or error
+    counts: dict[str, float]  # of turns, and of each tool's calls, errors and seconds
+
+
 def template_kwargs(prompt: Prompt) -> dict[str, Any]:
     return prompt.template_kwargs if isinstance(prompt, Conversation) else {}
 

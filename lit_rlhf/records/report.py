@@ -26,6 +26,7 @@ class Sample:
     columns: dict[str, Any] = field(default_factory=dict)  # the data row's other columns
     extras: dict[str, Any] = field(default_factory=dict)
     greedy: bool = False
+    transcript: list[dict[str, str]] | None = None  # an episode's turns, of which the assistant's are trained
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -55,6 +56,27 @@ register_pytree_node(
 )
 
 
+class Span(NamedTuple):
+    turn: int  # among the assistant's
+    text: str  # of that turn, in whose characters the span is counted
+    start: int
+    end: int
+    value: float
+
+
+class DenseReward(NamedTuple):
+    """One reward of one response, by where it was earned. An empty list gives nothing."""
+
+    score: float
+    spans: list[Span]
+    turns: list[float]
+    tokens: list[float]
+
+    @property
+    def total(self) -> float:
+        return math.fsum([self.score, *(span.value for span in self.spans), *self.turns, *self.tokens])
+
+
 @dataclass(frozen=True)
 class Scores:
     """What each reward gave N responses."""
@@ -65,6 +87,9 @@ class Scores:
     extras: list[dict[str, Any]] = field(default_factory=list)  # from their `log_extra`, one a response
     failed: Tensor = _LATER  # [N, R], True where a reward has no score because it failed
     costs: dict[str, float] = field(default_factory=dict)  # each reward's failures, retries and seconds
+    dense: list[dict[int, DenseReward]] = field(
+        default_factory=list
+    )  # by response and reward, beside their totals
 
     def __post_init__(self) -> None:
         if self.failed is None or self.failed.shape != self.values.shape:
@@ -84,11 +109,29 @@ class Scores:
             torch.cat([part.values for part in parts]),
             torch.cat([part.failed for part in parts]),
         )
-        return cls(parts[0].names, scores, metrics, extras, failed, costs)
+        return cls(
+            parts[0].names,
+            scores,
+            metrics,
+            extras,
+            failed,
+            costs,
+            [each for part in parts for each in part.dense],
+        )
 
     def select(self, rows: list[int]) -> "Scores":
         extras = self.extras and [self.extras[row] for row in rows]
-        return replace(self, values=self.values[rows], extras=extras, failed=self.failed[rows])
+        dense = self.dense and [self.dense[row] for row in rows]
+        return replace(self, values=self.values[rows], extras=extras, failed=self.failed[rows], dense=dense)
+
+    def among(self, scored: list[bool]) -> "Scores":
+        """With a row in which every reward has failed, wherever `scored` is False."""
+        shape = (1, len(self.names))
+        nothing = Scores(
+            self.names, self.values.new_full(shape, math.nan), {}, [{}], torch.ones(shape).bool(), {}, [{}]
+        )
+        places = zip(scored, accumulate(scored), strict=True)
+        return Scores.concat([nothing, self]).select([place * is_scored for is_scored, place in places])
 
     def means(self) -> dict[str, float]:
         """`reward/<name>` over the rows that each reward applies to, and whatever the rewards logged."""
@@ -154,6 +197,11 @@ class Rollout:
                 else [row for each in values for row in each]
             )
 
+        if any(part.token_rewards is not None for part in parts):
+            zeros = (replace(part, token_rewards=torch.zeros(part.actions.shape)) for part in parts)
+            parts = [
+                zero if part.token_rewards is None else part for part, zero in zip(parts, zeros, strict=True)
+            ]
         return cls(**{name: joined([getattr(part, name) for part in parts]) for name in parts[0]._filled()})
 
     def select(self, rows: list[int]) -> "Rollout":

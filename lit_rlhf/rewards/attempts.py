@@ -14,9 +14,10 @@ from typing import Any
 import torch
 
 from lit_rlhf.common import UserError, require
+from lit_rlhf.records.rollout import DenseReward
 from lit_rlhf.rewards import event_loop
 from lit_rlhf.rewards.builtin import BuiltIn
-from lit_rlhf.rewards.calling import Rows, accepted, blamed, checked, is_async
+from lit_rlhf.rewards.calling import Rows, accepted, blame, checked, is_async
 from lit_rlhf.rewards.process_state import without_stray_alarm
 from lit_rlhf.rewards.reward import Reward
 from lit_rlhf.rewards.watchdog import TimedOut, Watchdog
@@ -25,6 +26,7 @@ from lit_rlhf.run.signals import Interrupted, stop_request
 log = logging.getLogger("lit_rlhf")
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.5, 60.0  # seconds
+_NOT_COPIED = ("trainer_state", "environments")
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Attempt:
     reward: Reward
     rows: Rows
     scores: list[float] = field(default_factory=list)  # NaN where there is none
+    dense: dict[int, DenseReward] = field(default_factory=dict)
     failed: list[bool] = field(default_factory=list)
     error: UserError | None = None
     metrics: dict[str, list[float]] = field(default_factory=dict)
@@ -58,12 +61,14 @@ class Attempt:
         """A plain reward is done after this."""
         reward, data = (
             self.reward,
-            {name: each for name, each in arguments.items() if name != "trainer_state"},
+            {name: each for name, each in arguments.items() if name not in _NOT_COPIED},
         )
         hooks = {"log_metric": self.log_metric, "log_extra": self.log_extra}
         # A function gets copies, so that it cannot change the data or what the next reward sees.
         given = data if isinstance(reward.function, BuiltIn) else deepcopy(accepted(reward, data))
-        given |= accepted(reward, hooks | {"trainer_state": arguments["trainer_state"]})
+        given |= accepted(
+            reward, hooks | {name: arguments[name] for name in _NOT_COPIED if name in arguments}
+        )
         with torch.no_grad(), torch.autocast(device.type, enabled=False), without_stray_alarm():
             result = self._wait(watchdog, partial(reward.function, **given))
         if inspect.iscoroutine(result):
@@ -95,10 +100,10 @@ class Attempt:
                 f"The reward {name} took longer than its timeout of {self.reward.timeout:g} s."
             )
         elif isinstance(result, BaseException):
-            self.error = blamed(self.reward, result)
+            self.error = blame(f"The reward {name}", result)
         else:
             try:
-                self.scores, problems = checked(self.reward, result, self.rows)
+                self.scores, self.dense, problems = checked(self.reward, result, self.rows)
                 self.failed = [row in problems for row in range(count)]
                 if getattr(self.reward.function, "none_is_missing", False):
                     self.failed = list(map(math.isnan, self.scores))

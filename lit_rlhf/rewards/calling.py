@@ -14,7 +14,9 @@ import torch
 from lit_rlhf.common import UserError, first_line, one_line, require
 from lit_rlhf.common.secrets import scrubbed
 from lit_rlhf.records import Prompt, transcript
+from lit_rlhf.records.rollout import DenseReward
 from lit_rlhf.rewards.builtin import BuiltIn
+from lit_rlhf.rewards.dense import dense_reward
 from lit_rlhf.rewards.reward import Reward
 
 PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -37,6 +39,8 @@ class Rows(NamedTuple):
     prompts: Sequence[Prompt]
     texts: Sequence[str]
     first: int  # the first row's number in the whole batch
+    completions: Sequence[Any] = ()
+    ids: Sequence[list[int]] = ()
 
 
 def is_async(reward: Reward) -> bool:
@@ -73,7 +77,8 @@ def accepted(reward: Reward, offered: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def blamed(reward: Reward, error: BaseException) -> UserError:
+def blame(who: str, error: BaseException) -> UserError:
+    """It names the line of the user's code that raised."""
     frames, package = traceback.extract_tb(error.__traceback__), str(Path(__file__).parents[1])
     theirs = [
         frame
@@ -89,13 +94,18 @@ def blamed(reward: Reward, error: BaseException) -> UserError:
         what = f"ran out of memory. Give its model dtype bfloat16, or lower its max_length.{place}"
     else:
         what = f"raised {first_line(error)}{place}"
-    blame = UserError(scrubbed(f"The reward {reward.name} {what}"))
-    blame.__cause__ = error
-    return blame
+    blamed = UserError(scrubbed(f"{who} {what}"))
+    blamed.__cause__ = error
+    return blamed
 
 
-def checked(reward: Reward, result: Any, rows: Rows) -> tuple[list[float], dict[int, str]]:
-    """The result as floats, with NaN for None and for a score that will not do, and what is wrong with each such."""
+def checked(
+    reward: Reward, result: Any, rows: Rows
+) -> tuple[list[float], dict[int, DenseReward], dict[int, str]]:
+    """The result as floats, the rows that say where theirs was earned, and what is wrong with any other row.
+
+    A row that is None or wrong is NaN.
+    """
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise UserError(
@@ -105,19 +115,27 @@ def checked(reward: Reward, result: Any, rows: Rows) -> tuple[list[float], dict[
         len(values) == len(rows.texts),
         f"The reward {reward.name} returned {len(values)} scores for {len(rows.texts)} completions.",
     )
-    scores, problems = [], {}
+    scores, dense, problems = [], {}, {}
     for row, value in enumerate(values):
         value = value.tolist() if hasattr(value, "tolist") else value
         while isinstance(value, list | tuple) and len(value) == 1:  # a column, [N, 1]
             value = value[0]
-        if value is not None and not (isinstance(value, Real) and abs(value) < 1e38):  # type: ignore[operator]
+        try:
+            if isinstance(value, Mapping):
+                dense[row] = dense_reward(value, rows.completions[row], len(rows.ids[row]))
+            elif value is not None and not (isinstance(value, Real) and abs(value) < 1e38):  # type: ignore[operator]
+                hint = ". Rewards by token go in a mapping: {'tokens': […]}" * isinstance(value, list | tuple)
+                raise ValueError(
+                    f"A score must be a finite number, or None where the reward does not apply{hint}"
+                )
+            scores.append(dense[row].total if row in dense else math.nan if value is None else float(value))
+        except ValueError as error:
+            scores.append(math.nan)
             problems[row] = (
-                f"The reward {reward.name} returned {_shown(value)} for sample {rows.first + row}. "
-                "A score must be a finite number, or None where the reward does not apply.\n"
+                f"The reward {reward.name} returned {_shown(value)} for sample {rows.first + row}. {error}.\n"
                 f"  prompt: {one_line(transcript(rows.prompts[row]))}\n  response: {one_line(rows.texts[row])}"
             )
-        scores.append(math.nan if value is None or row in problems else float(value))
-    return scores, problems
+    return scores, dense, problems
 
 
 def _shown(value: Any) -> str:

@@ -40,6 +40,15 @@ def mix_scores(scores: Tensor, rewards: Sequence[Reward], weights: Sequence[floa
     return (weight * scores.clamp(_LOG_MARGIN, 1 - _LOG_MARGIN).log()).sum(1)
 
 
+def mix_factors(scores: Tensor, rewards: Sequence[Reward], weights: Sequence[float], mix: Mix) -> Tensor:
+    """What each score [N, R] counts in its response's reward."""
+    if mix not in ("sum", "mean"):
+        raise UserError(f"Rewards for tokens, spans or turns add up, so mix must be sum or mean, not {mix}.")
+    factors = scores.new_tensor(weights) * ~scores.isnan()
+    signs = scores.new_tensor([-1 if reward.direction == "lower" else 1 for reward in rewards])
+    return signs * (factors if mix == "sum" else factors / factors.sum(1, keepdim=True).clamp(min=1e-30))
+
+
 def _require_probabilities(scores: Tensor, rewards: Sequence[Reward], mix: Mix) -> None:
     for row, column in (~((scores >= 0) & (scores <= 1))).nonzero()[:1].tolist():
         name, score = rewards[column].name, scores[row, column]

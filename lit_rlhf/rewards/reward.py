@@ -97,19 +97,19 @@ def to_spec(reward: Any) -> Any:
         return str(reward)
     if isinstance(reward, dict):
         with suppress(TypeError):  # it holds a function or an object
-            return _plain(reward)
+            return plain_values(reward)
     reward = from_spec(reward)
     own = {name: getattr(reward, name) for name in _OWN_OPTIONS}
     set_apart = {
         name: value for name, usual in _FAILURE_OPTIONS.items() if (value := getattr(reward, name)) != usual
     }
     try:
-        described = _plain(_described(reward.function))
+        described = plain_values(_described(reward.function))
     except TypeError:
-        return _plain({"reward": UNIMPORTABLE} | own | set_apart)
+        return plain_values({"reward": UNIMPORTABLE} | own | set_apart)
     if set_apart and _named_by(getattr(reward.function, "func", reward.function)) & {*set_apart, "**"}:
         described = {"reward": described}
-    return described | _plain(own | set_apart)
+    return described | plain_values(own | set_apart)
 
 
 def comparable(specs: Any) -> Any:
@@ -146,17 +146,17 @@ def _named_by(target: Any) -> set[str]:
 
 def _described(function: Any) -> dict[str, Any]:
     if isinstance(function, partial) and not function.args:
-        return {"reward": _import_path(function.func), "init_args": function.keywords}
+        return {"reward": import_path(function.func), "init_args": function.keywords}
     if isinstance(function, BuiltIn) and is_dataclass(function):
         options = {field.name: getattr(function, field.name) for field in fields(function) if field.init}
         # The user's own built-in is known by its key only once its module has been imported.
         if type(function).__module__.startswith(f"{__package__}."):
             return {"reward": function.key, **options}
-        return {"reward": _import_path(type(function)), "init_args": options}
-    return {"reward": _import_path(function)}
+        return {"reward": import_path(type(function)), "init_args": options}
+    return {"reward": import_path(function)}
 
 
-def _import_path(target: Any) -> str:
+def import_path(target: Any) -> str:
     module = sys.modules.get(getattr(target, "__module__", ""))
     name = getattr(target, "__qualname__", "")
     found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
@@ -168,11 +168,11 @@ def _import_path(target: Any) -> str:
     return f"{file if by_file else module.__name__}:{name}"
 
 
-def _plain(value: Any) -> Any:
+def plain_values(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
+        return {plain_values(key): plain_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_values(item) for item in value]
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, Path):

@@ -12,7 +12,8 @@ import torch
 from lit_rlhf.common import UserError, as_list, counted, require
 from lit_rlhf.models.loading.sources import Sources
 from lit_rlhf.records import Example, cell
-from lit_rlhf.records.rollout import Scores
+from lit_rlhf.records.conversations import Transcript
+from lit_rlhf.records.rollout import DenseReward, Scores
 from lit_rlhf.rewards.attempts import attempt_all
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.calling import Rows, TrainerState, require_columns
@@ -53,10 +54,10 @@ class RewardSet:
     def weights(self) -> tuple[float, ...]:
         return tuple(float(reward.weight) for reward in self.rewards)
 
-    def use_columns(self, columns: Collection[str]) -> None:
+    def use_columns(self, columns: Collection[str], provided: Collection[str] = ()) -> None:
         """`columns` are all that the data has, in every spelling. A row without one gives None for it."""
         for reward in self.rewards:
-            require_columns(reward, columns)
+            require_columns(reward, [*columns, *provided])
         self.columns = list(columns)
 
     def load(self, sources: Sources, device: torch.device) -> None:
@@ -85,6 +86,7 @@ class RewardSet:
         state: TrainerState,
         first: int = 0,
         watchdog: Watchdog | None = None,
+        environments: list[Any] | None = None,
     ) -> Scores:
         """Score one response an example. `first` is the first one's number in the whole batch."""
         if not texts:
@@ -95,21 +97,38 @@ class RewardSet:
         }
         data |= {"prompts": prompts, "completion_ids": list(ids), "trainer_state": state}
         data["completions"] = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            text.messages
+            if isinstance(text, Transcript)
+            else text
+            if isinstance(prompt, str)
+            else [{"role": "assistant", "content": text}]
             for prompt, text in zip(prompts, texts, strict=True)
         ]
+        data |= {} if environments is None else {"environments": environments}
         watchdog = watchdog or Watchdog()
         with watchdog.watching(), self.process_state.lent():
             attempts = attempt_all(
-                self.rewards, Rows(prompts, texts, first), data, self.pool.device, watchdog
+                self.rewards,
+                Rows(prompts, texts, first, data["completions"], ids),
+                data,
+                self.pool.device,
+                watchdog,
             )
 
-        columns, costs = [], {}
+        columns: list[torch.Tensor] = []
+        costs = {}
         metrics: dict[str, list[float]] = {}
         extras: list[dict[str, Any]] = [{} for _ in texts]
+        dense: list[dict[int, DenseReward]] = [{} for _ in texts]
         for reward, (*earlier, last) in zip(self.rewards, attempts, strict=True):
             column = torch.tensor(last.scores, dtype=torch.float64)
+            for row, each in last.dense.items():
+                dense[row][len(columns)] = each
             if reward.transform is not None:
+                require(
+                    not last.dense,
+                    f"The reward {reward.name} scores tokens, spans or turns, so it takes no transform.",
+                )
                 column = column.sigmoid() if reward.transform == "sigmoid" else column.clamp(0, 1)
             columns.append(column)
             for name, logged in last.metrics.items():
@@ -125,7 +144,7 @@ class RewardSet:
                     f"{cause} (on_error is skip: {counted(sum(last.failed), 'response')} left without it)"
                 )
         failed = torch.tensor([each[-1].failed for each in attempts]).T
-        return Scores(self.names, torch.stack(columns, 1), metrics, extras, failed, costs)
+        return Scores(self.names, torch.stack(columns, 1), metrics, extras, failed, costs, dense)
 
     def warn_of_missing(self, scores: Scores) -> None:
         """Once each time that a reward falls silent."""

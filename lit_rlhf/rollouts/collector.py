@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_rlhf.common import require
+from lit_rlhf.common import UserError, require
+from lit_rlhf.environments.player import Player
 from lit_rlhf.functional.importance import ImportanceSampling
 from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.actor import Actor
@@ -17,11 +18,12 @@ from lit_rlhf.models.reference import SharedReference
 from lit_rlhf.records import Controls, Example
 from lit_rlhf.records.rollout import ActorOutput, Rollout, Scores, TokenizedPrompt
 from lit_rlhf.rewards.calling import TrainerState
-from lit_rlhf.rewards.mix import Mix, missing_rows, mix_scores
+from lit_rlhf.rewards.mix import Mix, missing_rows, mix_factors, mix_scores
 from lit_rlhf.rewards.reward_set import RewardSet
 from lit_rlhf.rewards.watchdog import Watchdog
+from lit_rlhf.rollouts.placing import placed
 from lit_rlhf.rollouts.remote import ServerSampler
-from lit_rlhf.rollouts.sampler import Sampler
+from lit_rlhf.rollouts.sampler import LocalSampler, Sampler, TurnSampler, gathered_rollout
 from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.progress import Progress
 from lit_rlhf.training.stopping import Stopper
@@ -37,6 +39,7 @@ class Collector:
     batch_tokens: int | None = None
     actor: Any = field(init=False, repr=False)
     sampler: Sampler = field(init=False, repr=False)
+    player: Player | None = None  # with one, a response is a whole episode
     recomputes: bool = False  # take the old log-probabilities from a full pass, not from the sampler
     correction: ImportanceSampling | None = None  # for a sampler whose probabilities differ
     reference: Actor | SharedReference | None = None
@@ -49,7 +52,7 @@ class Collector:
     @cached_property
     def reward_set(self) -> RewardSet:
         """Made on first use, as generating from a checkpoint needs no rewards."""
-        return RewardSet(self.reward_specs)
+        return RewardSet([*self.reward_specs, *(self.player.own_reward() if self.player else ())])
 
     @property
     def rollout_tokens(self) -> int | None:
@@ -63,7 +66,10 @@ class Collector:
         self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]], temperature: float
     ) -> Rollout:
         """A response for each of an example's seeds, in consecutive rows. None is the greedy response."""
-        rollout = self.sampler.sample(*self.rows_of(examples, seeds), temperature)
+        if self.player is None:
+            rollout = self.sampler.sample(*self.rows_of(examples, seeds), temperature)
+        else:
+            rollout = self._play(self.player, examples, seeds, temperature)
         if rollout.sampler_logprobs is None:
             rollout = replace(rollout, sampler_logprobs=rollout.old_logprobs)
         if self.recomputes:
@@ -73,6 +79,30 @@ class Collector:
         weights, _ = self.correction(rollout.old_logprobs, rollout.sampler_logprobs, rollout.loss_mask)
         return replace(rollout, importance=weights)
 
+    def _play(
+        self,
+        player: Player,
+        examples: Sequence[Example],
+        seeds: Sequence[Sequence[int | None]],
+        temperature: float,
+    ) -> Rollout:
+        """Each rank plays the groups that it will score, so that the rewards find their environments."""
+        sampler, ranks, rules = self.sampler, self.batcher.ranks, player.rules(self.actor)
+        if not isinstance(sampler, TurnSampler):
+            raise UserError(
+                f"Episodes need a sampler with `ready` and `serve`, which {type(sampler).__name__} lacks."
+            )
+        groups = [(examples[group], seeds[group]) for group in ranks.share(range(len(examples)))]
+        serve = partial(sampler.serve, temperature=temperature)
+        with sampler.ready([self.actor.encode(rules.opening(each.prompt)) for each in examples[:16]]):
+            play = partial(player.play, self.actor, groups, serve, self.stopper.patience())
+            rollout = gathered_rollout(self.stopper.gather, ranks, play, None)
+        return (
+            replace(rollout, sampled=torch.ones_like(rollout.stopped))
+            if isinstance(sampler, LocalSampler)
+            else rollout
+        )
+
     def rows_of(
         self, examples: Sequence[Example], seeds: Sequence[Sequence[int | None]]
     ) -> tuple[list[TokenizedPrompt], list[int | None]]:
@@ -80,7 +110,9 @@ class Collector:
         return [prompt for prompt, own in zip(prompts, seeds, strict=True) for _ in own], list(chain(*seeds))
 
     def close(self) -> None:
-        """Release what the sampler holds outside this process."""
+        """Release what the environments and the sampler hold."""
+        if self.player is not None:
+            self.player.close(in_haste=True)
         if isinstance(sampler := vars(self).get("sampler"), ServerSampler):
             sampler.close()
 
@@ -122,14 +154,32 @@ class Collector:
         size, ids = len(rollout) // len(examples), rollout.action_lists()
         rows = [group * size + draw for group in ranks.share(range(len(examples))) for draw in range(size)]
         state = TrainerState(at.step, at.total_steps or 0, at.step / at.steps_per_epoch, ranks.rank == 0)
-        own = (
-            [examples[row // size] for row in rows],
-            [rollout.texts[row] for row in rows],
-            [ids[row] for row in rows],
-        )
         watchdog = Watchdog(self.stopper.listen, self._last_resort)
-        score = partial(self.reward_set.score, *own, state, min(rows, default=0), watchdog)
-        scores = Scores.concat(self.stopper.gather(score))
+
+        def score(rows: list[int], environments: list[Any] | None = None) -> Scores:
+            own = (
+                [examples[row // size] for row in rows],
+                [rollout.texts[row] for row in rows],
+                [ids[row] for row in rows],
+            )
+            return self.reward_set.score(*own, state, min(rows, default=0), watchdog, environments)
+
+        def score_episodes(player: Player) -> Scores:
+            intact = [each.ending != "error" for each in player.episodes]
+            environments = (
+                [each.environments[0] for each in player.intact] if player.toolbox.factory else None
+            )
+            try:
+                scores = score(list(compress(rows, intact)), environments).among(intact)
+            except BaseException:
+                player.close(in_haste=True)
+                raise
+            player.close()
+            return scores
+
+        scores = Scores.concat(
+            self.stopper.gather(partial(score_episodes, self.player) if self.player else partial(score, rows))
+        )
         for name, cost in scores.costs.items():
             at.report.metrics[name] = at.report.metrics.get(name, 0.0) + cost
         if ranks.rank == 0:
@@ -152,4 +202,14 @@ class Collector:
     def with_scores(self, rollout: Rollout, scores: Scores, weights: Sequence[float]) -> Rollout:
         missing = missing_rows(scores, weights) & (rollout.stopped | (self.no_stop_score is None))
         score = self.mix_scores(scores, rollout, weights)
-        return replace(rollout, reward_scores=scores, score=score, missing=missing)
+        rollout = replace(rollout, reward_scores=scores, score=score, missing=missing)
+        if not any(weights[column] for own in scores.dense for column in own):
+            return rollout
+        factors, tokens = (
+            mix_factors(scores.values, self.reward_set.rewards, weights, self.mix),
+            torch.zeros(rollout.actions.shape),
+        )
+        for row in (~missing & (rollout.stopped | (self.no_stop_score is None))).nonzero()[:, 0].tolist():
+            for column, reward in scores.dense[row].items():
+                tokens[row] += factors[row, column] * placed(self.actor, rollout, row, reward)
+        return replace(rollout, score=score - tokens.sum(1), token_rewards=tokens)

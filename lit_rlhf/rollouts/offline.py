@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_rlhf.common import require
 from lit_rlhf.functional.padding import stack_rows
 from lit_rlhf.records import Batch, Example
 from lit_rlhf.records.rollout import Rollout, Scores
@@ -77,6 +78,10 @@ class OfflineCorpus:
                 fresh["reference"] = collector.reference_logprobs(rollout, temperature)
             if "scores" not in self.cache:
                 scores = collector.reward_scores(some, rollout)
+                require(
+                    not any(scores.dense),
+                    "offline keeps one score a response, so no reward may give tokens or spans.",
+                )
                 fresh |= {"scores": scores.values, "failed": scores.failed}
             for name, tensor in fresh.items():
                 parts.setdefault(name, []).append(tensor)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -22,6 +22,7 @@ class Sampler(Protocol):
         """One response a row, fixed by the row's seed; None is greedy. Every rank asks for all rows, and gets all."""
 
 
+@runtime_checkable
 class TurnSampler(Protocol):
     """What episodes need of a sampler."""
 
@@ -70,7 +71,8 @@ class LocalSampler:
             yield
 
     def serve(self, requests: Requests, temperature: float) -> None:
-        self.actor.serve(requests, self._sampling(temperature, requests.longest))  # type: ignore[operator]
+        # Beside the slots, as many episodes keep their keys while they wait for a reply.
+        self.actor.serve(requests, self._sampling(temperature, 2 * requests.longest))  # type: ignore[operator]
 
     def _sampling(self, temperature: float, longest: int) -> Sampling:
         slots = (
@@ -106,7 +108,8 @@ def gathered_rollout(
         return own[0]
     first = sum(len(each[0]) for each in outlines[: ranks.rank] if each)
     rows, outlines = range(first, first + len(own[0] or ())), list(filter(None, outlines))
-    texts, merged = [text for each in outlines for text in each[0]], {}
+    texts = [text for each in outlines for text in each[0]]
+    merged: dict[str, Any] = {}
     for name, (dtype, _) in outlines[0][2].items():
         shape = (len(texts), *max(each[2][name][1] for each in outlines))
         part = getattr(own[0], name) if rows else torch.zeros(0, *shape[1:], dtype=dtype)

@@ -1,19 +1,25 @@
 """A rollout as metrics and samples, for the report."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
 
+from lit_rlhf.functional.advantages import token_advantages
 from lit_rlhf.functional.importance import ImportanceSampling
 from lit_rlhf.records import Example, Sample
+from lit_rlhf.records.conversations import Transcript
 from lit_rlhf.records.rollout import Rollout
 from lit_rlhf.rewards.statistics import pass_at_k
 
+_ENDINGS = ("answer", "environment", "max_turns", "length", "error")
+
 
 def length_metrics(rollout: Rollout) -> dict[str, float]:
+    own = rollout.loss_mask.sum(1) if isinstance(rollout.texts[0], Transcript) else rollout.lengths
     return {
-        "length": float(rollout.lengths.float().mean()),
+        "length": float(own.float().mean()),
         "stopped": float(rollout.stopped.float().mean()),
         "truncated_prompts": float(sum(prompt.truncated for prompt in rollout.prompts)),
     }
@@ -22,7 +28,8 @@ def length_metrics(rollout: Rollout) -> dict[str, float]:
 def reward_metrics(rollout: Rollout, per_prompt: int, *, with_kl: bool) -> dict[str, float]:
     """Diversity is measured among a prompt's responses or, with one response a prompt, among all."""
     size = per_prompt if per_prompt > 1 else len(rollout)
-    groups = [rollout.texts[start : start + size] for start in range(0, len(rollout), size)]
+    texts = [repr(getattr(text, "shown", text)) for text in rollout.texts]
+    groups = [texts[start : start + size] for start in range(0, len(rollout), size)]
     rewards = rollout.total_reward[rollout.has_score]
     return {
         **({"reward": float(rewards.mean())} if len(rewards) else {}),
@@ -31,7 +38,21 @@ def reward_metrics(rollout: Rollout, per_prompt: int, *, with_kl: bool) -> dict[
         "diversity": sum(len(set(group)) for group in groups) / len(rollout),
         **length_metrics(rollout),
         **rollout.reward_scores.means(),
+        **{
+            name: total / len(rollout)
+            for name, total in episode_totals(rollout).items()
+            if not name.startswith("time/")
+        },
     }
+
+
+def episode_totals(rollout: Rollout) -> dict[str, float]:
+    """Turns, why the episodes ended, and each tool's calls, errors and seconds."""
+    totals: Counter[str] = Counter()
+    for text in rollout.texts:
+        if isinstance(text, Transcript):
+            totals.update(text.counts | {f"ended/{why}": text.ending == why for why in _ENDINGS})
+    return dict(sorted(totals.items()))
 
 
 def sampler_metrics(rollout: Rollout, correction: ImportanceSampling | None) -> dict[str, float]:
@@ -52,6 +73,13 @@ def sampler_metrics(rollout: Rollout, correction: ImportanceSampling | None) -> 
 def groups_with_signal(rollout: Rollout, size: int) -> Tensor:
     """[P], True where a prompt's responses do not all score alike."""
     rewards, present = rollout.total_reward.view(-1, size), rollout.has_score.view(-1, size)
+    if rollout.token_rewards is not None:
+        rewards = rewards.masked_fill(~present, math.nan)
+        return (
+            token_advantages(rewards, rollout.token_rewards, rollout.loss_mask, "mean")
+            .view(len(rewards), -1)
+            .any(1)
+        )
     return rewards.masked_fill(~present, -math.inf).amax(1) > rewards.masked_fill(~present, math.inf).amin(1)
 
 
@@ -81,12 +109,13 @@ def samples_of(examples: Sequence[Example], rollout: Rollout, *, greedy_last: bo
         Sample(
             group=row // size,
             prompt=examples[row // size].prompt,
-            response=text,
+            response=str(text) if isinstance(text, Transcript) else text,
             reward=reward,
             scores=scores.row(row),
             columns=examples[row // size].columns,
             extras=scores.extras[row] if scores.extras else {},
             greedy=greedy_last and row % size == size - 1,
+            transcript=getattr(text, "shown", None),
         )
         for row, (text, reward) in enumerate(zip(rollout.texts, rewards.tolist(), strict=True))
     ]

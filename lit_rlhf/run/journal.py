@@ -16,6 +16,8 @@ def sample_row(sample: Sample) -> dict[str, Any]:
     row = {
         name: getattr(sample, name) for name in ("group", "prompt", "response", "reward", "scores", "greedy")
     }
+    if sample.transcript:
+        row["transcript"] = [turn | {"content": scrubbed(turn["content"])} for turn in sample.transcript]
     return row | (
         {"extras": json.loads(scrubbed(json.dumps(as_json(sample.extras))))} if sample.extras else {}
     )

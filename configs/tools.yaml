@@ -1,0 +1,35 @@
+# Teach a small chat model to use a calculator for sums that it cannot do alone, with GRPO and LoRA.
+#
+#   python cli.py fit --config configs/tools.yaml
+#   python cli.py generate --model checkpoints/tools --prompt "What is 417 * 86?"
+#
+# SmolLM2's chat template drops tools, so the calculator speaks plain text. With a model whose template shows them,
+# replace environment_factory, prompt_template and stop by `tools: [calculator]`.
+module: GRPOPolicy
+seed_everything: 0
+val_every: 15
+save_every: 15
+
+model:
+  pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
+  lora: { r: 8, alpha: 16 }
+  system_prompt: Be brief.
+  prompt_template: "{prompt} Write it as calc(...), as in calc(2 + 3)."
+  environment_factory: calculator # it answers calc(17 * 3) with the result; any other turn ends the episode
+  max_turns: 2
+  max_new_tokens: 64 # over all turns and replies
+  rewards:
+    - { reward: math_answer, name: correct, column: answer } # it reads the last turn
+  num_samples: 8
+  temperature: 0.8
+  lr: 1.0e-3 # for adapters on a small model; a whole 1B model takes about 1e-6
+  schedule: linear
+  micro_batch_size: 16
+
+data:
+  path: shipped:sums # "What is 417 * 86?"
+  batch_size: 4
+  val_size: 100
+
+trainer:
+  max_steps: 45

@@ -1,0 +1,165 @@
+"""Playing a batch of episodes, and keeping their environments open until the rewards have seen them."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import torch
+
+from lit_rlhf.common import UserError, require
+from lit_rlhf.common.seeding import derive_seed
+from lit_rlhf.environments.episode import Episode, Rules
+from lit_rlhf.environments.scheduling import Scheduler
+from lit_rlhf.environments.toolbox import SHIPPED, Toolbox, stored
+from lit_rlhf.environments.turns import Turns
+from lit_rlhf.environments.workers import Worker
+from lit_rlhf.functional.padding import pad_right
+from lit_rlhf.models.actor import Actor, Sampling
+from lit_rlhf.models.causal import CausalActor
+from lit_rlhf.records import Example, cell
+from lit_rlhf.records.requests import Requests
+from lit_rlhf.records.rollout import Rollout
+from lit_rlhf.rewards.calling import blame
+from lit_rlhf.rewards.reward import Reward
+from lit_rlhf.run.signals import stop_request
+
+log = logging.getLogger("lit_rlhf")
+
+_SECONDS_TO_CLOSE, _SECONDS_IN_HASTE = 120.0, 5.0
+
+
+@dataclass
+class Player:
+    LIMITS: ClassVar = ("max_turns", "tool_timeout", "max_result_tokens", "response_template")
+
+    tools: Any
+    environment_factory: Any
+    max_turns: int | None = None
+    tool_timeout: float | None = 60.0
+    max_result_tokens: int | None = None
+    response_template: dict[str, Any] | None = None
+    columns: Sequence[str] = ()  # all that the data has, in every spelling
+    episodes: list[Episode] = field(default_factory=list)  # this rank's latest
+    _workers: dict[int, Worker] = field(default_factory=dict)
+    _rules: Rules | None = None
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        """Made on first use, as it runs the user's code."""
+        return Toolbox.of(self.tools, self.environment_factory)
+
+    def rules(self, actor: Actor) -> Rules:
+        if not isinstance(actor, CausalActor):
+            raise UserError("tools and environment_factory serve causal models only.")
+        if self._rules is None or self._rules.turns.actor is not actor:
+            turns = Turns(actor, self.toolbox.schemas, self.response_template)
+            turns.check(with_step="step" in self.toolbox.methods)
+            tokens = self.max_result_tokens or actor.settings.max_new_tokens
+            self._rules = Rules(self.toolbox, turns, self.max_turns, self.tool_timeout, tokens)
+        return self._rules
+
+    def record(self) -> dict[str, Any]:
+        """For an export. It names what ships with the package, and of the user's own code only that there was some."""
+        given = {option: stored(option, getattr(self, option)) for option in SHIPPED}
+        names = [
+            (option, each)
+            for option, own in given.items()
+            for each in (own if isinstance(own, list) else [own])
+            if each
+        ]
+        is_shipped = all(isinstance(each, str) and each in SHIPPED[option] for option, each in names)
+        return {name: getattr(self, name) for name in self.LIMITS} | (given if is_shipped else {})
+
+    def play(
+        self,
+        actor: Actor,
+        groups: Iterable[tuple[Example, Sequence[int | None]]],
+        serve: Callable[[Requests], None],
+        check: Callable[[], None] = lambda: None,
+    ) -> Rollout | None:
+        """An episode for each of an example's seeds. Call `close` once they have been scored."""
+        self.close(in_haste=True)
+        rules = self.rules(actor)
+        for example, seeds in groups:
+            columns = example.columns | {name: cell(example.columns, name) for name in self.columns}
+            shared = derive_seed("environment", repr(example) if seeds[0] is None else seeds[0]) % 2**31
+            self.episodes += [Episode(rules, example.prompt, columns, seed, shared) for seed in seeds]
+        longest = actor.prompt_limit + actor.settings.max_new_tokens
+        try:
+            serve(Scheduler([each.script() for each in self.episodes], self._workers, longest, check))
+        except BaseException:
+            self.close(in_haste=True)
+            raise
+        return _rollout_of(self.episodes) if self.episodes else None
+
+    def texts(
+        self, actor: Any, sampling: Sampling, groups: Iterable[tuple[Example, Sequence[int | None]]]
+    ) -> list[str]:
+        """Outside training: each episode's last answer, which holds all its `messages`."""
+        rollout = self.play(actor, groups, lambda requests: actor.serve(requests, sampling))
+        self.close()
+        return rollout.texts if rollout else []
+
+    @property
+    def intact(self) -> list[Episode]:
+        """Those that the rewards are shown."""
+        return [each for each in self.episodes if each.ending != "error"]
+
+    def own_reward(self) -> list[Reward]:
+        """The environment's `get_reward`, if it has one."""
+        if "get_reward" not in self.toolbox.methods:
+            return []
+        return [Reward(self._given_rewards, name=self.toolbox.name, on_error=self.toolbox.rules.on_error)]
+
+    def _given_rewards(self) -> list[Any]:
+        return [each.reward for each in self.intact]
+
+    def close(self, *, in_haste: bool = False) -> None:
+        """Close every environment. `in_haste` is for a run that is ending anyway, and raises nothing."""
+        episodes, workers, self.episodes, self._workers = self.episodes, self._workers, [], {}
+        closing = []
+        for row, episode in enumerate(episodes):
+            if row in workers or episode.environments:
+                worker = workers.get(row) or Worker()
+                closing.append(worker.submit(episode.close))
+                worker.end()
+        if wait(closing, 1 if in_haste else 0).not_done and in_haste:  # their threads are still in a call
+            for episode in episodes:
+                closing.append((worker := Worker()).submit(episode.close))
+                worker.end()
+            closing = closing[-len(episodes) :]
+        if not closing:
+            return
+        rules, deadline = (
+            self.toolbox.rules,
+            time.monotonic()
+            + (_SECONDS_IN_HASTE if in_haste else self.toolbox.rules.timeout or _SECONDS_TO_CLOSE),
+        )
+        while (late := wait(closing, 0.1).not_done) and time.monotonic() < deadline:
+            deadline = (
+                min(deadline, time.monotonic() + _SECONDS_IN_HASTE) if stop_request.number else deadline
+            )
+        errors = [error for each in closing if each.done() and (error := each.exception())]
+        if errors or late:
+            who = f"The environment {self.toolbox.name}, in close,"
+            fault = str(blame(who, errors[0])) if errors else f"{who} takes too long, and is left to itself."
+            require(in_haste or not errors or rules.on_error == "skip", fault)
+            log.warning(fault)
+
+
+def _rollout_of(episodes: list[Episode]) -> Rollout:
+    rollout = Rollout.unscored(
+        [each.opened for each in episodes],
+        [each.transcript() for each in episodes],
+        [each.actions for each in episodes],
+        [each.ending != "length" for each in episodes],
+    )
+    return replace(
+        rollout,
+        loss_mask=pad_right([each.trained for each in episodes], dtype=torch.bool),
+        old_logprobs=pad_right([each.logprobs for each in episodes], dtype=torch.float32),
+    )

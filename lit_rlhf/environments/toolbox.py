@@ -1,0 +1,132 @@
+"""The options `tools` and `environment_factory`: finding what they name, and what the model is told of it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from transformers.utils import get_json_schema
+
+from lit_rlhf.common import (
+    Positive,
+    UserError,
+    Whole,
+    as_list,
+    check_options,
+    first_line,
+    import_object,
+    require,
+)
+from lit_rlhf.common.secrets import hidden, revealed, scrubbed
+from lit_rlhf.environments.arithmetic import CalculatorEnvironment, calculator
+from lit_rlhf.rewards import event_loop
+from lit_rlhf.rewards.reward import UNIMPORTABLE, OnError, import_path, plain_values
+
+SHIPPED: dict[str, dict[str, Any]] = {
+    "tools": {"calculator": calculator},
+    "environment_factory": {"calculator": CalculatorEnvironment},
+}
+_NO_TOOLS = ("reset", "get_reward", "step", "close")
+
+
+@dataclass(frozen=True)
+class FaultRules:
+    """For the environment's own methods. They mean what they do for a reward, and a retry starts the episode anew."""
+
+    timeout: Positive | None = None
+    retries: Whole = 0
+    on_error: OnError = "stop"
+
+
+def stored(option: str, given: Any) -> Any:
+    """An option's value as plain values for a checkpoint. What cannot be made again from them is marked so."""
+    if isinstance(given, list | tuple):
+        return [stored(option, each) for each in given]
+    with suppress(TypeError):
+        if isinstance(given, partial) and not given.args and option == "environment_factory":
+            given = {"factory": given.func, "init_args": given.keywords}
+        if isinstance(given, dict):
+            return hidden(plain_values(given | {"factory": stored(option, given.get("factory"))}))
+        shipped = (name for name, each in SHIPPED[option].items() if each is given)
+        return given if isinstance(given, str | None) else next(shipped, None) or import_path(given)
+    return UNIMPORTABLE
+
+
+def _found(option: str, given: Any) -> Callable[..., Any]:
+    require(
+        given != UNIMPORTABLE,
+        f"{option} held a lambda or an object, which a checkpoint cannot. Pass `{option}=` to load_from_checkpoint.",
+    )
+    found = SHIPPED[option].get(given) or import_object(given) if isinstance(given, str) else given
+    require(
+        callable(found), f"{option} takes a function, a class or the import path of one, but got {given!r}."
+    )
+    return found
+
+
+@dataclass
+class Toolbox:
+    tools: dict[str, Callable[..., Any]]
+    factory: Callable[[], Any] | None = None
+    rules: FaultRules = field(default_factory=FaultRules)
+    name: str = ""  # of the environment's class
+    methods: list[str] = field(default_factory=list)  # its public ones, tools or not
+    schemas: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, tools: Any, factory: Any) -> "Toolbox":
+        """This makes one environment, to learn its methods, and closes it."""
+        functions = [_found("tools", each) for each in as_list(tools)]
+        box = cls({getattr(each, "__name__", ""): each for each in functions})
+        if factory is not None:
+            functions += box._take_environment(factory)
+        box.schemas = list(map(_schema, functions))
+        names = [schema["function"]["name"] for schema in box.schemas]
+        for name in names:
+            require(names.count(name) == 1, f"Two tools are called {name}.")
+        return box
+
+    def tools_with(self, environment: Any) -> dict[str, Callable[..., Any]]:
+        return self.tools | {
+            name: getattr(environment, name) for name in self.methods if name not in _NO_TOOLS
+        }
+
+    def _take_environment(self, given: Any) -> list[Callable[..., Any]]:
+        options = revealed(dict(given)) if isinstance(given, dict) else {"factory": given}
+        require(
+            options.get("factory"),
+            "environment_factory as a mapping needs the key `factory`, beside its options.",
+        )
+        rules = {name: options.pop(name) for name in vars(self.rules) if name in options}
+        check_options(FaultRules, rules, "environment_factory's ", types=True)
+        factory, own = _found("environment_factory", options.pop("factory")), options.pop("init_args", {})
+        self.factory, self.rules = partial(factory, **options, **own), FaultRules(**rules)
+        try:
+            environment = self.factory()
+        except (Exception, SystemExit) as error:
+            raise UserError(scrubbed(f"environment_factory raised {first_line(error)}")) from error
+        self.name = type(environment).__name__
+        # Of the class, since asking the instance would run its properties.
+        self.methods = [
+            name for name, _ in inspect.getmembers(type(environment), inspect.isfunction) if name[0] != "_"
+        ]
+        with suppress(Exception):  # it has never been reset
+            if inspect.iscoroutine(closing := environment.close()):
+                event_loop.submit(closing).result(10)
+        require(
+            self.methods, f"The environment {self.name} has no public method: no reset, no step and no tool."
+        )
+        return [getattr(environment, name) for name in self.methods if name not in _NO_TOOLS]
+
+
+def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    try:
+        return get_json_schema(function)
+    except Exception as error:
+        raise UserError(
+            f"The tool {getattr(function, '__name__', function)} cannot be described to the model: {error}\n"
+            "A tool is a function with type hints, and a docstring whose `Args:` explains each argument. An "
+            "environment's methods are tools unless their names start with _."
+        ) from error
