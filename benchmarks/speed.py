@@ -212,7 +212,7 @@ def main() -> None:
         "Matrix-product peak:", ", ".join(f"{name} {peak / 1e9:,.0f} GFLOP/s" for name, peak in peaks.items())
     )
     if options.json:
-        keys = ("ours", "trl", "trl_tuned", "limit")
+        keys = ("ours", "trl", "trl_tuned", "trl_sorted", "limit")
         print(
             json.dumps(
                 {name: {k: each[k] for k in keys if k in each} for name, (each, _) in summaries.items()}

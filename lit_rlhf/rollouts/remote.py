@@ -92,10 +92,12 @@ class ServerSampler:
         self._serve(requests, temperature, self.stopper.patience())
 
     def close(self) -> None:
+        """Leave no adapter on the server and no weights on disk. A later use starts afresh."""
         self.server.client.closed.set()
         if self._folder is not None and self.ranks.rank == 0:
             self.server.unload(self.server.weights)
             shutil.rmtree(self._folder, ignore_errors=True)
+        self.server, self._folder, self._ahead = Server(self.options), None, None
 
     def _begin(
         self,
@@ -125,13 +127,14 @@ class ServerSampler:
     def _serve(self, requests: Requests, temperature: float, check: Callable[[], None]) -> None:
         waiting: deque[Request] = deque()
         done: SimpleQueue[Future[Written]] = SimpleQueue()
+        complete = self.server.complete  # once that is closed, what still waits here is given up
         settings, ends, open_requests = self.actor.settings, self.actor.end_tokens, 0
         # The server cannot count to `stop_after`. Its responses are cut here in any case.
         stop = [] if settings.stop_after else settings.stop
         while True:
             waiting.extend(requests.take(wait=not open_requests and not waiting))
             while waiting and open_requests < self.slots:
-                call = partial(self.server.complete, waiting.popleft(), temperature, ends, stop)
+                call = partial(complete, waiting.popleft(), temperature, ends, stop)
                 _in_thread(call).add_done_callback(done.put)
                 open_requests += 1
             if not open_requests:

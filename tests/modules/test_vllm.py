@@ -130,7 +130,7 @@ def test_it_learns_on_rounded_weights_and_across_a_restart(kind, lora, sampler, 
         running.start(bf16=True)
 
     (supervisor := threading.Thread(target=supervise)).start()
-    module = policy(model, running.url, kind, sampler, lora=lora)
+    module = policy(model, running.url, kind, sampler | {"folder": "exchange"}, lora=lora)
     reports = fit(module, data(), max_steps=30)
     supervisor.join()
     rewards, gaps = reports.series("train/reward"), reports.series("train/sampler_gap")
@@ -146,7 +146,7 @@ def test_it_learns_on_rounded_weights_and_across_a_restart(kind, lora, sampler, 
         assert loaded == unloaded and len(loaded) > 20
     else:
         assert len(asked("/reset_prefix_cache")) == len(asked("/collective_rpc")) > 30
-    assert not module.collector.sampler._folder.exists()
+    assert not any(Path("exchange").iterdir())
 
 
 @pytest.mark.parametrize(
