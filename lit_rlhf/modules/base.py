@@ -592,7 +592,9 @@ class TuningModule(LightningModule, ABC):
         )
 
     def _store_options(self, **options: Any) -> None:
-        self._plain_options |= options
+        self._plain_options |= {
+            name: each for name, each in options.items() if name not in self.without_options
+        }
         self.hparams.update(self._plain_options)
 
     @property

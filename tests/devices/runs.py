@@ -79,9 +79,15 @@ def on_a_device_of(size, folder):
     from tests.devices import simulated
 
     def note(_, args, kwargs):
-        kind = "update" if torch.is_grad_enabled() else "generate" if kwargs.get("use_cache") else "scoring"
-        rows, width = kwargs["input_ids"].shape
-        largest[kind] = max(largest.get(kind, 0), rows * (40 if kind == "generate" else width))
+        layout, (rows, width) = type(kwargs.get("layout")).__name__, kwargs["input_ids"].shape
+        kind = (
+            "update"
+            if torch.is_grad_enabled()
+            else "generate"
+            if layout in ("Prefill", "Step")
+            else "scoring"
+        )
+        largest[kind] = max(largest.get(kind, 0), rows * (40 if layout == "Step" else width))
 
     simulated.PROPERTIES.total_memory, largest = size, {}
     logging.basicConfig(level=logging.INFO)

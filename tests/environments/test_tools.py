@@ -274,7 +274,7 @@ def test_a_response_template_of_ones_own():
     }
     template = {
         "start_anchor": "<|turn|>assistant\n",
-        "fields": {"content": {"content": "text"}, "tool_calls": calls},
+        "fields": {"content": {"content": "text", "close": "<|end|>"}, "tool_calls": calls},
     }
     script = ['<call>{"name": "add", "arguments": {"a": 1, "b": 2}}</call>', "3"]
     (text,) = play(actor_for(TEMPLATES["tools"]), script, tools=add, response_template=template).texts

@@ -54,7 +54,11 @@ def test_token_rewards_reach_both_methods():
     rollout = scored(token_rewards=tensor([[0, 4.0, 0], [0, 0, 0]]))
     returns = PPOPolicy("unused", gae_lambda=1).estimate(rollout).returns
     assert returns.tolist() == [[5, 5, 1], [3, 3, 0]]
-    assert SCSTPolicy("unused", num_samples=2).estimate(rollout, prompts=1).tolist() == [1, -1]
+    # Each return less the other row's, over two rows
+    assert SCSTPolicy("unused", num_samples=2).estimate(rollout, prompts=1).tolist() == [
+        [1, 1, -1],
+        [-1, -1, 0],
+    ]
 
 
 @pytest.mark.parametrize("method", [PPOPolicy, SCSTPolicy])

@@ -44,9 +44,9 @@ def test_mixed_precision_casts_once_a_rollout_and_keeps_log_probabilities_in_32_
             module.actor.model.register_forward_hook(note, with_kwargs=True)
 
     def note(network, _, inputs, output):
-        if inputs.get("use_cache"):
+        if type(layout := inputs.get("layout")).__name__ == "Step":
             weights.append(network.model.layers[0].mlp.up_proj.weight)
-            caches.extend(each.layers[0].keys for each in output.values() if hasattr(each, "layers"))
+            caches.append(layout.cache[0])
 
     # With both sizes alike, the passes pack the same rows together, and so round alike.
     module = Watched(
@@ -59,7 +59,7 @@ def test_mixed_precision_casts_once_a_rollout_and_keeps_log_probabilities_in_32_
     )
     data = PromptDataModule(tiny.prompts(4), val_size=0)
     run = fit(module, data, Watcher(), max_steps=1, precision="bf16-mixed")
-    assert len(weights) == len(caches) == 2 * 5 and len(set(map(id, weights))) == 1
+    assert len(weights) == len(caches) == 2 * 4 and len(set(map(id, weights))) == 1
     assert sizes(weights) == sizes(caches) == sizes(module.reference.parameters()) == {2}
     assert sizes(module.parameters()) == {4}
     rollout = rollouts[0]
