@@ -6,8 +6,8 @@
 # may be bare or end a worked solution, as GSM8K's does. Harder problems need a higher --model.max_new_tokens.
 module: GRPOPolicy
 seed_everything: 0
-val_every: 15
-save_every: 15
+val_every: 16
+save_every: 8
 
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -31,4 +31,4 @@ data:
   val_size: 100 # prompts held out, but at most a fifth of them
 
 trainer:
-  max_steps: 30
+  max_steps: 16

@@ -4,20 +4,31 @@
 #   python cli.py generate --model checkpoints/tools --prompt "What is 417 * 86?"
 #
 # SmolLM2's chat template drops tools, so the calculator speaks plain text. With a model whose template shows them,
-# replace environment_factory, prompt_template and stop by `tools: [calculator]`.
+# replace chat_template and environment_factory by `tools: [calculator]`.
 module: GRPOPolicy
 seed_everything: 0
-val_every: 15
-save_every: 15
+val_every: 20
+save_every: 10
 
 model:
   pretrained: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: { r: 8, alpha: 16 }
-  system_prompt: Be brief.
-  prompt_template: "{prompt} Write it as calc(...), as in calc(2 + 3)."
+  chat_template: | # SmolLM2's own form, with one example before each conversation
+    <|im_start|>user
+    What is 12 + 7?<|im_end|>
+    <|im_start|>assistant
+    calc(12 + 7)<|im_end|>
+    <|im_start|>user
+    Result: 19<|im_end|>
+    <|im_start|>assistant
+    It is 19.<|im_end|>
+    {% for message in messages %}<|im_start|>{{ message.role }}
+    {{ message.content }}<|im_end|>
+    {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+    {% endif %}
   environment_factory: calculator # it answers calc(17 * 3) with the result; any other turn ends the episode
   max_turns: 2
-  max_new_tokens: 64 # over all turns and replies
+  max_new_tokens: 56 # over all turns and replies
   rewards:
     - { reward: math_answer, name: correct, column: answer } # it reads the last turn
   num_samples: 8
@@ -32,4 +43,4 @@ data:
   val_size: 100
 
 trainer:
-  max_steps: 45
+  max_steps: 20
