@@ -77,7 +77,7 @@ def growth() -> None:
 
 def _against_template(text: str, response_templates: list[Any]) -> str:
     """The model says what the template would write for two calls in turn and an answer."""
-    actor = actor_for(text, tags_of(text), max_new_tokens=4096)
+    actor = actor_for(text, [*tags_of(text), "</assistant>"], max_new_tokens=4096)
     for response_template in [None, *response_templates]:
         player = Player([calculator], None, response_template=response_template)
         try:
@@ -110,10 +110,10 @@ def _against_template(text: str, response_templates: list[Any]) -> str:
         opened, closed = ids(length, True), ids(length + 1, False)
         own = closed[len(opened) :]
         ends = [at for at, token in enumerate(own) if token in actor.end_tokens]
-        if opened != whole[: len(opened)] or opened != closed[: len(opened)]:
+        script.append(own[: ends[0] + 1] if ends else [*own, *(whole[len(closed) :] or actor.end_tokens)[:1]])
+        if whole[: len(opened) + len(script[-1]) - 1] != opened + script[-1][:-1]:
             # It rewrites earlier turns. What follows the model's turn must still be the template's.
             return _replies_alone(actor, rules, ids)
-        script.append(own[: ends[0] + 1] if ends else [*own, *(whole[len(closed) :] or actor.end_tokens)[:1]])
     rollout: Any = player.play(actor, [(Example(turns[:1]), [0])], scripted(actor, script))
     player.close()
     found = [*rollout.prompts[0].ids, *rollout.action_lists()[0]]

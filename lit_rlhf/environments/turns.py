@@ -123,20 +123,22 @@ class Turns:
         if not self.actor.template:
             return self._ids("\n".join(reply["content"] for reply in replies) or "\n") or [last]
         try:
-            rest = self._after_the_turn(replies, kwargs)
+            rest, closing = self._after_the_turn(replies, kwargs)
         except UserError:  # the template takes one call a turn
-            rest = self._after_the_turn(
+            rest, closing = self._after_the_turn(
                 [replies[0] | {"content": "\n".join(each["content"] for each in replies)}], kwargs
             )
-        places = [(at, -len(text), text) for text in self._closers if (at := rest.find(text)) >= 0]
-        if not places:
-            return self._ids(rest)
+        found = ((rest.find(text), -len(text)) for text in self._closers if text in rest)
+        places = [place for place in found if not rest[closing : place[0]].strip()]
+        if not places:  # no token closes a turn. The model has written a call's own markup
+            return self._ids(rest[closing:] if replies[0]["role"] == "tool" else rest)
         ids = self._ids(rest[min(places)[0] :])
         return (
             ids[1:] if last in self.actor.end_tokens else ids
         )  # after a stop string, the turn is still open
 
-    def _after_the_turn(self, replies: list[Message], kwargs: dict[str, Any]) -> str:
+    def _after_the_turn(self, replies: list[Message], kwargs: dict[str, Any]) -> tuple[str, int]:
+        """The text from the made-up turn's last word on, and how much of it still belongs to that turn."""
         turn: Message = ANSWER
         if replies[0]["role"] == "tool":
             replies = [reply | {"tool_call_id": f"call{index:05}"} for index, reply in enumerate(replies)]
@@ -155,7 +157,9 @@ class Turns:
             _MARK in text,
             "The chat template leaves out the assistant's earlier turns. Give model.chat_template another.",
         )
-        return text.partition(_MARK)[2]
+        closed = self.actor.template.render(conversation([QUESTION, turn], kwargs), open_turn=False)
+        rest = text.partition(_MARK)[2]
+        return rest, shared_length(rest, closed.partition(_MARK)[2])
 
     def _as_text(self, content: str) -> str:
         """So that no part of it becomes a special token, or the template's own markup."""

@@ -74,7 +74,7 @@ class CausalActor(TokenActor):
     def compile_decoding(self, device: torch.device) -> None:
         model, head = self.model, self.fused_head
         require(
-            self.packer.fits
+            self.has_slots
             and head is not None
             and takes(model, "a static step", _check(model, SlotDecoder(model, 3, static=StaticStep(head)))),
             f"compile_decoding does not fit {type(model).__name__}: it needs fast_paths, full attention or a sliding "
@@ -87,7 +87,7 @@ class CausalActor(TokenActor):
         return "decoding is compiled" if self.static_step else None
 
     def _batcher(self, requests: Requests, slots: int) -> Batcher:
-        if self.has_slots and self.packer.fits and not self.packer.depends_on_length(requests.longest):
+        if self.has_slots and not self.packer.depends_on_length(requests.longest):
             return SlotDecoder(self.model, slots, may_share=not requests.continues, static=self.static_step)
         return super()._batcher(requests, slots)
 

@@ -8,6 +8,8 @@ import torch
 import lit_rlhf
 from lit_rlhf import callbacks
 from lit_rlhf.common import import_object
+from lit_rlhf.fast import compiled
+from lit_rlhf.models.actor import Sampling
 from tests import tiny
 from tests.harness import fit, kept_in
 
@@ -102,3 +104,23 @@ def on_a_device_of(size, folder):
     run = fit(module, data, max_steps=1, **simulated.trainer_options())
     texts = module.generate(["the"])
     torch.save((largest, run.series("train/loss"), module.actor.model.device.type, texts), "found.pt")
+
+
+def static_steps(folder):
+    """The waits inside each static step, and the largest gap between its log-probabilities and a full pass's."""
+    from tests.devices import simulated
+
+    def counted(*arguments):
+        before = simulated.WAITS.total()
+        output = compiled.step(*arguments)
+        waits.append(simulated.WAITS.total() - before)
+        return output
+
+    (module := lit_rlhf.GRPOPolicy(folder, lora=True, max_new_tokens=20)).build()
+    actor, waits = module.actor.to(simulated.DEVICE), []
+    actor.static_step = compiled.StaticStep(actor.fused_head, counted)
+    rollout = actor.sample([actor.encode(text) for text in tiny.prompts(9)], range(9), Sampling(slots=3))
+    torch.save(
+        (waits, float((actor(rollout).logprobs.detach().cpu() - rollout.old_logprobs).abs().max())),
+        "found.pt",
+    )

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import tiny
 from tests.cases import CASES, config_of
 from tests.devices import runs
 from tests.harness import Job, load
@@ -60,3 +61,8 @@ def test_a_small_device_bounds_every_pass_and_changes_no_result(model):
     assert len(tight) == 3 and max(tight.values()) <= 256 and "That will probably not fit. Use" in said
     assert same_loss == pytest.approx(loss, abs=1e-4)
     assert device == "sim" and len(texts) == 1
+
+
+def test_the_static_step_never_waits_for_the_host(model):
+    (waits, gap), _ = found(runs.static_steps, tiny.save_adapter("adapter", model("mistral")))
+    assert len(waits) > 20 and not any(waits) and gap < 1e-4

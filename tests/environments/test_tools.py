@@ -10,6 +10,7 @@ import pytest
 from lit_rlhf import UserError
 from lit_rlhf.environments import CalculatorEnvironment, calculator
 from lit_rlhf.rewards import attempts
+from tests import tiny
 from tests.environments.games import HERMES, call, play
 from tests.models.templates import TEMPLATES, actor_for
 
@@ -98,6 +99,16 @@ def test_a_step_in_plain_text_on_any_template(template):
         found.replace("<think>\n", "", 1) if template == "thinking" else found
     )  # which strips an earlier turn's
     assert found == actor.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+
+
+def test_a_template_in_which_no_token_closes_the_assistants_turn():
+    actor = actor_for(
+        HERMES.replace("{% endfor %}<|end|>", "{% endfor %}{{ '<|end|>' if m.role != 'assistant' }}")
+    )
+    actor.end_tokens, actor.ends.between_turns = [tiny.EOS], {tiny.EOS}
+    rollout = play(actor, [call("add", '{"a": 2, "b": 3}'), "5"], tools=add)
+    told = actor.tokenizer.decode(rollout.actions[~rollout.loss_mask])
+    assert told.lstrip() == "<|turn|>tool\n<result>5</result><|end|>\n<|turn|>assistant\n"
 
 
 def test_sampled_ids_stay_though_their_text_would_tokenise_otherwise_and_a_stop_string_is_closed():

@@ -183,7 +183,7 @@ class Pretrained:
             self.fast_paths.say_once(
                 f"With attn_implementation {name}, no sequences are packed and no slots are refilled."
             )
-            network.own_masks = False
+            network.own_masks = network.has_slots = False
             if getattr(network, "packer", None):
                 network.packer.switch_off(network.model)
         return network
