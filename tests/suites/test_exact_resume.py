@@ -34,6 +34,7 @@ def test_resume_is_exact(case, strategy, model):
     if case == "ppo-lora":
         rows = read_rows("broken/metrics.jsonl")
         assert abs(rows[0]["val/kl"]) < 1e-5 and rows[-1]["revert/count"] > 0
+    if CASES[case][2].get("lora"):
         run_cli("export", "broken", "--merge", "--output", folder := "merged")
     else:
         folder = "broken/export"
