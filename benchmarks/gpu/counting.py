@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu.models import config_of, tokenizer_of
 from lit_rlhf import PPOPolicy
-from lit_rlhf.fast import fused_head
+from lit_rlhf.fast import fused_head, packing
 from lit_rlhf.fast.casting import cast_weights
 from lit_rlhf.fast.kernels import use_fast_kernels
 from lit_rlhf.fast.recomputing import checkpoint_blocks
@@ -72,16 +72,23 @@ class Counter(TorchDispatchMode):
         with self.fake if fakes else nullcontext():
             result = operation(*args, **kwargs)
         made = [each for each in tree_leaves(result) if isinstance(each, FakeTensor)]
+        known = len(self.storages)
         self.storages |= dict.fromkeys(StorageWeakRef(each.untyped_storage()) for each in made)
-        if self.counting and any(each.numel() >= _SMALL for each in made):
+        may_grow = len(self.storages) > known or operation._schema.is_mutable  # a view adds nothing
+        if self.counting and may_grow and any(each.numel() >= _SMALL for each in made):
             self.peak = max(self.peak, self.held())
         return result
 
     def held(self) -> int:
         """Asked anew each time, since FSDP frees a storage by resizing it."""
-        alive = {each: torch.UntypedStorage._new_with_weak_ptr(each.cdata) for each in self.storages}
-        self.storages = {each: None for each, storage in alive.items() if storage is not None}
-        return sum(storage.nbytes() for storage in alive.values() if storage is not None)
+        find = torch.UntypedStorage._new_with_weak_ptr
+        total = 0
+        for each in tuple(self.storages):
+            if (storage := find(each.cdata)) is None:
+                del self.storages[each]
+            else:
+                total += storage.nbytes()
+        return total
 
     def peak_of(self, work: Any) -> int:
         self.peak, self.counting = self.held(), True
@@ -119,7 +126,8 @@ def count(job: Job) -> dict[str, dict[str, float]]:
     """Bytes by phase: those `counted`, and those that a run says it `expected`. It needs a process of its own."""
     fused_head._BLOCK_ELEMENTS.clear()  # as on a GPU
     torch.backends.mkldnn.enabled, decoding.sparse_tied_lookups = False, nullcontext
-    causal._require_rows_apart = lambda model: None  # fake tensors have no values to compare
+    # Fake tensors have no values to compare.
+    causal._require_rows_apart = decoding.trial = packing.trial = lambda *_: None
     torch.__future__.set_swap_module_params_on_conversion(False)
     mesh = None
     if job.devices > 1:

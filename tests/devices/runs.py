@@ -27,7 +27,7 @@ def _parts(config):
     )
 
 
-def train_and_resume(config, precision):
+def train_and_resume(config, precision, steps):
     from tests.devices import simulated
 
     def run(name, steps, resume=None, **options):
@@ -35,16 +35,17 @@ def train_and_resume(config, precision):
         return fit(
             *_parts(config),
             callbacks.Console(),
-            kept_in(name, keep_every=2),
+            kept_in(name, keep_every=1),
             max_steps=steps,
             ckpt_path=resume,
             enable_progress_bar=True,
             **options,
         )
 
-    whole, rest = run("whole", 4), run("rest", 4, "whole/step_2.ckpt")
-    on_cpu = run("cpu", 4, precision=precision)
-    torch.save([each.series("train/loss") for each in (whole, rest, on_cpu)], "found.pt")
+    runs = [run("whole", steps), run("rest", steps, f"whole/step_{steps - 1}.ckpt")]
+    if precision == "32-true":  # in 16 bits, rounding soon changes a sample
+        runs.append(run("cpu", steps, precision=precision))
+    torch.save([each.series("train/loss") for each in runs], "found.pt")
 
 
 class _Waits(lightning.Callback):

@@ -6,6 +6,7 @@ needs a process of its own.
 
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,7 +17,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
 WAITS = Counter()  # by the line of ours that caused them
@@ -52,7 +53,8 @@ class OnDevice(torch.Tensor):
 
     def __new__(cls, values):
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset()}
-        with torch.inference_mode(values.is_inference()):
+        differs = values.is_inference() != torch.is_inference_mode_enabled()
+        with torch.inference_mode(values.is_inference()) if differs else nullcontext():
             tensor = cls._make_wrapper_subclass(
                 cls, values.shape, dtype=values.dtype, device=DEVICE, **layout
             )
@@ -98,8 +100,22 @@ def _waits(operation, args, tensors, to_host):
     )
 
 
+def _mapped(function, value):
+    """torch's tree_map would take most of a test's time."""
+    if isinstance(value, list | tuple):
+        return type(value)([_mapped(function, each) for each in value])
+    return function(value) if isinstance(value, torch.Tensor | torch.device) else value
+
+
 def _compute(operation, *args, **kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    def unwrapped(value):
+        if isinstance(value, torch.device):
+            return torch.device("cpu")
+        tensors.append(value)
+        return value.on_host if _is_here(value) else value
+
+    tensors = []
+    on_host = _mapped(unwrapped, args), {name: _mapped(unwrapped, each) for name, each in kwargs.items()}
     to_host = kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu"
     if not to_host and _mixes_devices(operation, args, tensors):
         raise RuntimeError(f"{operation} got tensors on two devices.")
@@ -108,23 +124,13 @@ def _compute(operation, *args, **kwargs):
             frame for frame, _ in traceback.walk_stack(None) if "/lit_rlhf/" in frame.f_code.co_filename
         )
         WAITS[next((f"{frame.f_code.co_name}:{frame.f_lineno}" for frame in frames), "elsewhere")] += 1
-
-    def unwrapped(value):
-        return (
-            torch.device("cpu")
-            if isinstance(value, torch.device)
-            else value.on_host
-            if _is_here(value)
-            else value
-        )
-
-    result = operation(*tree_map(unwrapped, args), **tree_map(unwrapped, kwargs))
+    result = operation(*on_host[0], **on_host[1])
     if to_host:
         return result
-    given = {id(unwrapped(each)): each for each in tensors} if operation._schema.is_mutable else {}
-    result = tree_map_only(
-        torch.Tensor, lambda each: given[id(each)] if id(each) in given else OnDevice(each), result
+    given = (
+        {id(getattr(each, "on_host", each)): each for each in tensors} if operation._schema.is_mutable else {}
     )
+    result = _mapped(lambda each: given[id(each)] if id(each) in given else OnDevice(each), result)
     reshapes = torch.Tag.inplace_view in operation.tags
     return return_and_correct_aliasing(operation, args, kwargs, result) if reshapes else result
 

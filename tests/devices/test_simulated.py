@@ -16,10 +16,13 @@ def found(function, *arguments):
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 @pytest.mark.parametrize("case", CASES)
 def test_it_trains_and_resumes_as_on_the_cpu(case, precision, model):
-    (whole, rest, on_cpu), _ = found(runs.train_and_resume, config_of(case, model), precision)
-    assert len(whole) == 4 and rest == whole[2:]
-    if precision == "32-true":  # in 16 bits, rounding soon changes a sample
-        assert whole[:2] == pytest.approx(on_cpu[:2], abs=1e-3)
+    config = config_of(case, model)
+    config["model"]["micro_batch_size"] = 4
+    steps = 3 if CASES[case][3] else 2  # a steered run reverts at step 2
+    (whole, rest, *on_cpu), _ = found(runs.train_and_resume, config, precision, steps)
+    assert len(whole) == steps and rest == whole[-1:]
+    if precision == "32-true":
+        assert whole == pytest.approx(on_cpu[0], abs=1e-3)
 
 
 def mix_devices():

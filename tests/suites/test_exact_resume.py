@@ -24,11 +24,23 @@ def interrupt_and_resume(config, strategy, *flags, kill=True):
     assert [row["step"] for row in read_rows("broken/metrics.jsonl")] == list(range(STEPS + 1))
 
 
-@pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
-@pytest.mark.parametrize("case", CASES)
+# Two ranks are slow. These have no module, actor or callback that another case does not take to two ranks.
+_COVERED = {"ppo-causal", "ppo-critic", "scst-seq2seq"}
+
+
+@pytest.mark.parametrize(
+    ("case", "strategy"),
+    [
+        (case, each)
+        for case in CASES
+        for each in ("single", "ddp", "fsdp")
+        if each == "single" or case not in _COVERED
+    ],
+)
 def test_resume_is_exact(case, strategy, model):
-    # Two ranks are slow, so they share the first steps. test_kills.py really kills them.
-    interrupt_and_resume(write_case(case, model), strategy, kill=strategy == "single")
+    # Two ranks share the first steps. test_kills.py really kills them.
+    flags = [] if strategy == "single" else ["--model.micro_batch_size", 4]
+    interrupt_and_resume(write_case(case, model), strategy, *flags, kill=strategy == "single")
     assert_same_run("whole", "broken")
 
     if case == "ppo-lora":
