@@ -123,14 +123,18 @@ def test_the_weights_scale_each_methods_policy_gradient(kind, model, server, mon
     [(GRPOPolicy, False, {}), (SCSTPolicy, True, {"overlap": True, "importance_sampling": "token_truncate"})],
 )
 def test_it_learns_on_rounded_weights_and_across_a_restart(kind, lora, sampler, model, server):
-    running = server(bf16=True, dies_at=150)  # in the middle of a batch
+    # Adapters leave the head frozen, and under so small a one no token can have much over half the probability.
+    start = tiny.make_model("llama")
+    start.model.norm.weight.data *= 2 if lora else 1
+    start.save_pretrained(folder := tiny.save_model("start", "llama"))
+    running = server(folder, bf16=True, dies_at=150)  # in the middle of a batch
 
     def supervise():
         running.job.wait()
         running.start(bf16=True)
 
     (supervisor := threading.Thread(target=supervise)).start()
-    module = policy(model, running.url, kind, sampler | {"folder": "exchange"}, lora=lora)
+    module = policy(lambda _: folder, running.url, kind, sampler | {"folder": "exchange"}, lora=lora)
     reports = fit(module, data(), max_steps=30)
     supervisor.join()
     rewards, gaps = reports.series("train/reward"), reports.series("train/sampler_gap")
