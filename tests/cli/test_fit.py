@@ -6,6 +6,7 @@ import signal
 import time
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -377,6 +378,25 @@ def test_a_resume_keeps_an_overlay_and_takes_up_an_edit(toy):
     rows = read_rows(RUN / "metrics.jsonl")[1:]
     assert [(row["train/lr"], row["train/updates"]) for row in rows] == [(0.002, n) for n in (1, 1, 2, 2)]
     assert yaml.safe_load((RUN / "config.yaml").read_text())["model"]["vf_coef"] == 0.5
+
+
+def test_a_recipe_that_a_new_release_has_changed_leaves_a_run_its_options(toy, monkeypatch, capsys):
+    def resume(steps, *flags):
+        run_cli("fit", *flags, "--trainer.max_steps", steps)
+        return read_rows(RUN / "metrics.jsonl")[-1]["train/updates"]
+
+    def set_epochs(old, new):
+        Path(toy).write_text(Path(toy).read_text().replace(f"epochs: {old}", f"epochs: {new}"))
+
+    monkeypatch.setattr("lit_rlhf.cli.training.configs.SHIPPED", Path.cwd())
+    with patch("lit_rlhf.cli.training.plan.__version__", "0.0.1"):
+        assert resume(1, "--config", toy) == 1
+    set_epochs(1, 2)
+    assert resume(2, "--ckpt_path", RUN) == resume(3, "--config", toy, "--ckpt_path", "last") == 1
+    assert "keeps its own model.epochs" in " ".join(capsys.readouterr().out.split())
+    assert resume(4, "--config", toy, "--ckpt_path", "last") == 1
+    set_epochs(2, 3)  # within a release, it is the user's edit
+    assert resume(5, "--config", toy, "--ckpt_path", "last") == 3
 
 
 def test_only_the_limit_that_was_reached_is_forgotten(toy, capsys):

@@ -62,6 +62,10 @@ class Config:
         )
 
     @property
+    def is_shipped(self) -> bool:
+        return self.path.resolve().is_relative_to(SHIPPED.resolve())
+
+    @property
     def name(self) -> str:
         """What its runs are filed under."""
         folder = self.path.resolve().parent

@@ -19,7 +19,7 @@ from lit_rlhf.callbacks import Console, RunFolder, Summary
 from lit_rlhf.cli.training.configs import own_name, shipped_names
 from lit_rlhf.cli.training.parser import Parser
 from lit_rlhf.cli.training.plan import Plan
-from lit_rlhf.cli.training.recall import changes, hidden_options
+from lit_rlhf.cli.training.recall import changes, hidden_options, revised
 from lit_rlhf.cli.training.results import require_room_for_test, show_evaluation, write_test
 from lit_rlhf.common import UserError, as_list, first_line, import_object, require
 from lit_rlhf.common.secrets import revealed
@@ -171,7 +171,11 @@ class TrainingCLI(LightningCLI):
         resolved = self._resolved()
         self.run_folder.command = plan.to_store(yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
         if plan.stored and self.trainer.is_global_zero:
-            self.run_folder.notes = changes(yaml.safe_load(plan.stored["config"]), resolved)
+            self.run_folder.notes = changes(yaml.safe_load(plan.stored["config"]), resolved) + [
+                f"{name} has changed since the release that began this run, which keeps its own {', '.join(keys)}. "
+                "A flag overrides that."
+                for name, keys in revised(plan.configs, plan.stored).items()
+            ]
         self.trainer.fit(self.model, datamodule=self.datamodule, ckpt_path=plan.checkpoint)
         assert self.run_folder.path is not None
         if self.datamodule.splits["test"]:
@@ -179,7 +183,9 @@ class TrainingCLI(LightningCLI):
 
     def _resolved(self) -> dict[str, Any]:
         """Every option but those that name this run's files, so that the result repeats the run."""
-        config = hidden_options(yaml.safe_load(self.parser.dump(self.config, skip_unset=False)))
+        config = hidden_options(
+            yaml.safe_load(self.parser.dump(self.config, skip_unset=False, skip_validation=True))
+        )
         order = ("module", "seed_everything", "val_every", "save_every", "model", "data")
         return {key: config[key] for key in (*order, *config) if key not in ("run_dir", "ckpt_path")}
 

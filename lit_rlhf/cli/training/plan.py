@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from lit_rlhf import __version__
 from lit_rlhf.cli.arguments import command_parser
 from lit_rlhf.cli.training.configs import CLASS_OPTIONS, Config, own_name, read_config, shipped_names
 from lit_rlhf.cli.training.recall import hidden_options, remembered, resumed_configs
@@ -36,10 +37,13 @@ class Plan:
 
     def to_store(self, config_text: str) -> dict[str, Any]:
         folders = [str(config.path.parent.resolve()) for config in self.configs]
+        is_shipped = any(config.is_shipped for config in self.configs)
         return {
             "name": self.name,
             "config": config_text,
             "given": remembered(self.configs, self.stored),
+            # A resume that names no recipe has not seen this release's.
+            "release": self.stored.get("release") if self.stored and not is_shipped else __version__,
             "folders": list(dict.fromkeys([*folders, *self.stored.get("folders", [])])),
         }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import yaml
 
+from lit_rlhf import __version__
 from lit_rlhf.cli.training.configs import Config
 from lit_rlhf.common.secrets import hidden
 
@@ -71,17 +72,33 @@ def remembered(configs: list[Config], stored: Options) -> str:
     return yaml.safe_dump({name: hidden_options(options) for name, options in given.items()})
 
 
+def _edits(name: str, config: Config, stored: Options) -> Options:
+    before = {} if config.run else yaml.safe_load(stored["given"]).get(name, {})
+    return {
+        key: value
+        for key, value in flat(config.content).items()
+        if key not in _PER_COMMAND and (key not in before or _hidden(key, before[key]) != _hidden(key, value))
+    }
+
+
+def revised(configs: list[Config], stored: Options) -> dict[str, list[str]]:
+    """The options in which each of the run's shipped recipes differs in this release. They are not the user's edits."""
+    seen = yaml.safe_load(stored["given"]) if stored.get("release") != __version__ else {}
+    shipped = {name: each for name, each in _by_name(configs).items() if each.is_shipped and name in seen}
+    return {name: keys for name, config in shipped.items() if (keys := list(_edits(name, config, stored)))}
+
+
 def resumed_configs(configs: list[Config], stored: Options, ended_by: str | None) -> list[Options]:
-    """The run's own options, and then those that `configs` now give otherwise than they did."""
-    own, earlier = flat(yaml.safe_load(stored["config"])), yaml.safe_load(stored["given"])
+    """The run's own options, and then those that the user's `configs` now give otherwise than they did."""
+    own, kept = flat(yaml.safe_load(stored["config"])), revised(configs, stored)
     given: Options = {}
     edited: Options = {}
     for name, config in _by_name(configs).items():
-        before = {} if config.run else earlier.get(name, {})
+        edits = {} if name in kept else _edits(name, config, stored)
         for key, value in flat(config.content).items():
             given[key] = value
             edited.pop(key, None)
-            if key in _PER_COMMAND or key not in before or _hidden(key, before[key]) != _hidden(key, value):
+            if key in _PER_COMMAND or key in edits:
                 edited[key] = value
     if ended_by is not None and any(given.get(limit) not in (None, -1) for limit in _LIMITS):
         # A limit that the run has reached gives way to the config's, unless that lies behind it too.
