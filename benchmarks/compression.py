@@ -5,6 +5,7 @@ Flags that this script does not know go to `fit`, as in --model.lr 1e-5.
 
 import random
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -31,13 +32,14 @@ from lit_rlhf.common import write_text
 
 RECIPE = ROOT / "configs" / "compress.yaml"
 # Ghalandari et al. 2022, as Juseon-Do et al. 2024 quote it for these test sentences.
-PUBLISHED = ("SCRL, as published", "70.2", "53.0", "69.8", "0.71", "")
+PUBLISHED = ("SCRL, as published", "70.2", "53.0", "69.8", "", "0.71", "")
 # figure: (heading, factor, digits)
 COLUMNS = {
     "rouge1": ("ROUGE-1", 100, 1),
     "rouge2": ("ROUGE-2", 100, 1),
     "rougeL": ("ROUGE-L", 100, 1),
     "token_f1": ("Token F1", 1, 3),
+    "scrl_f1": ("As SCRL counts it", 1, 3),
     "text_length": ("Tokens", 1, 1),
 }
 Figures = dict[str, float]
@@ -50,21 +52,41 @@ def split(rows: Sequence[Row], held_out: int) -> tuple[list[Row], list[Row]]:
     return train, [rows[index] for index in sorted(held)]
 
 
+def scrl_f1(response: str, references: Sequence[str]) -> float:
+    """Token F1 over NLTK's tokens, in lower case and with repeats, averaged over the references.
+
+    NLTK keeps `39-year-old` and `5.6` whole, which `token_f1` splits. Each text is taken as one sentence.
+    """
+    from nltk import word_tokenize
+
+    own, *others = (
+        Counter(token.lower() for token in word_tokenize(text, preserve_line=True))
+        for text in (response, *references)
+    )
+    return fmean(2 * (own & other).total() / (own.total() + other.total()) for other in others)
+
+
 def mean_figures(rows: Sequence[Row], responses: Sequence[str]) -> Figures:
     """`rows` are those of a run's test.jsonl."""
     from lit_rlhf.rewards import text_figures  # it imports torch, which need not wait in memory for the runs
 
     pairs = zip(rows, responses, strict=True)
-    figures = [text_figures(row["prompt"], response, row["references"]) for row, response in pairs]
+    figures = [
+        text_figures(row["prompt"], response, row["references"])
+        | {"scrl_f1": scrl_f1(response, row["references"])}
+        for row, response in pairs
+    ]
     return {name: fmean(each[name] for each in figures) for name in COLUMNS}
 
 
 def lead_baseline(rows: Sequence[Row], length: float) -> Figures:
-    """The first n or n + 1 words of each sentence, mixed so that their mean is `length` tokens."""
+    """The first n or n + 1 words of each sentence, closed as ours are, and mixed to a mean of `length` tokens."""
+    from lit_rlhf.models.text import as_sentence
+
     sentences = [row["prompt"].split() for row in rows]
     shorter = dict.fromkeys(COLUMNS, 0.0)
     for n in count(1):
-        longer = mean_figures(rows, [" ".join(words[:n]) for words in sentences])
+        longer = mean_figures(rows, [as_sentence(" ".join(words[:n])) for words in sentences])
         if longer["text_length"] >= length or n >= max(map(len, sentences)):
             break
         shorter = longer

@@ -1,5 +1,5 @@
 # Sentence compression without references (Ghalandari et al. 2022): an encoder learns which words
-# to keep, so that the result means the same, keeps phrases whole, and is about 11 tokens long.
+# to keep, so that the result means the same, keeps phrases whole, and is about 12 tokens long.
 #
 #   python cli.py fit --config configs/compress.yaml --data.path my_sentences.txt
 module: SCSTPolicy
@@ -10,13 +10,14 @@ save_every: 200
 model:
   pretrained: distilbert/distilroberta-base # an encoder, so the policy selects words
   max_prompt_tokens: 128
+  as_sentence: true # with a capital and a full stop, wherever the selection begins and ends
   rewards:
     - { reward: similarity, model: sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2, weight: 1.6 }
-    - { reward: length, target: 10.3, sigma: 4.4, unit: tokens } # the other rewards pull it up by about one
+    - { reward: length, target: 11, sigma: 4.4, unit: tokens } # the other rewards pull it up by about one
     # Pairs of words shared with the source. It keeps phrases whole, articles included.
     - { reward: rouge, name: phrases, column: null, variant: rouge2, stem: false, weight: 0.4 }
     # Fluency doubles the time, and did not raise ROUGE-1. To have it:
-    # - { reward: masked_fluency, as_sentence: true, weight: 0.5 }
+    # - { reward: masked_fluency, weight: 0.5 }
   mix: mean
   num_samples: 24 # one forward pass gives them all
   baseline: greedy

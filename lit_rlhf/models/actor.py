@@ -43,6 +43,7 @@ class ActorSettings:
     stop_after: Whole = 0
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     keep_special_tokens: bool = False
+    as_sentence: bool = False
     tokenizer_bos: bool = False  # no option: see `ChatTemplate`
 
     def __post_init__(self) -> None:

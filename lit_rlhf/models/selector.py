@@ -15,7 +15,7 @@ from lit_rlhf.functional.logprobs import logprobs_from_logits
 from lit_rlhf.functional.padding import padded_inputs
 from lit_rlhf.functional.sampling import choose, seeded_uniforms
 from lit_rlhf.models.actor import Actor, ActorSettings, Sampling, distinct
-from lit_rlhf.models.text import context_length, window
+from lit_rlhf.models.text import as_sentence, context_length, window
 from lit_rlhf.records import Prompt
 from lit_rlhf.records.rollout import Rollout, TokenizedPrompt
 
@@ -111,6 +111,7 @@ class SelectorActor(Actor):
             for flat in (*chosen, self._values(hidden))
         )
         texts = [_kept_text(prompt, row) for prompt, row in zip(prompts, actions.tolist(), strict=True)]
+        texts = list(map(as_sentence, texts)) if self.settings.as_sentence else texts
         stopped = torch.ones(len(prompts), dtype=torch.bool)
         return Rollout(list(prompts), texts, actions, mask, logprobs, values, stopped)
 

@@ -1,5 +1,6 @@
 """From text to token ids: one BOS, and cutting content to fit."""
 
+import re
 import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +13,13 @@ from lit_rlhf.records.conversations import with_turns
 Side = Literal["start", "end"]
 
 _CHARACTERS_A_TOKEN = 6  # a first guess, on the high side
+_DOUBLE_QUOTE = re.compile("``|''|[\"“”]")
+
+
+def as_sentence(text: str) -> str:
+    """`text` with a capital and one closing mark, and without double quotes: `"he left,` gives `He left.`"""
+    body = _DOUBLE_QUOTE.sub("", text).strip().rstrip(",.;:- ")
+    return body[:1].upper() + body[1:] + ("." if body and body[-1] not in "?!。？！" else "")
 
 
 def window(tokenizer: Any, text: str, limit: int | None, side: Side = "end") -> str:

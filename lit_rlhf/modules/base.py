@@ -155,6 +155,7 @@ class TuningModule(LightningModule, ABC):
         chat_template: str | Path | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
         keep_special_tokens: bool | None = None,
+        as_sentence: bool | None = None,
         max_prompt_tokens: int | None = None,
         truncate: Side | None = None,
         max_new_tokens: int | None = None,
@@ -198,6 +199,7 @@ class TuningModule(LightningModule, ABC):
             chat_template_kwargs: Further arguments of the template, such as enable_thinking or tools. A row's own
                 column of this name wins.
             keep_special_tokens: Leave special tokens, such as tags, in the text that rewards see.
+            as_sentence: Give a word selector's output a capital and a full stop, and drop its double quotes.
             max_prompt_tokens: A longer prompt loses content, never its template. Default: 512, or what fits.
             truncate: The side of a long prompt that is cut. Default: end.
             max_new_tokens: The longest response. Default: 32.

@@ -4,24 +4,19 @@ import unicodedata
 
 import regex
 
+from lit_rlhf.models.text import as_sentence as as_sentence
+
 # Scripts that put no space between words. Each of their characters counts as one.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _CHARACTER = regex.compile(rf"[{_UNSPACED}]\p{{M}}*")
 # Not \w of the standard library, which ends a word at each combining mark, such as a vowel in Hindi.
 _RUN = r"[\p{L}\p{N}][\p{L}\p{N}\p{M}]*"
 _TERM, _TOKEN = regex.compile(_RUN), regex.compile(rf"{_RUN}|\S\p{{M}}*")
-_DOUBLE_QUOTE = regex.compile("``|''|[\"“”]")
 
 
 def spaced(text: str) -> str:
     """`text` in one Unicode form, with spaces around the characters of scripts that have none."""
     return text if text.isascii() else _CHARACTER.sub(r" \g<0> ", unicodedata.normalize("NFC", text))
-
-
-def as_sentence(text: str) -> str:
-    """`text` with a capital and one closing mark, and without double quotes: `"he left,` gives `He left.`"""
-    body = _DOUBLE_QUOTE.sub("", text).strip().rstrip(",.;:- ")
-    return body[:1].upper() + body[1:] + ("." if body and body[-1] not in "?!。？！" else "")
 
 
 def words(text: str) -> list[str]:

@@ -28,12 +28,17 @@ def test_other_settings_get_another_folder():
 
 
 def test_the_lead_baseline_has_the_length_asked_for():
-    # One word is 1 token, with ROUGE-1 2/3 and token F1 2/3. Two are 3 tokens, with 1 and 4/5.
-    rows = [{"prompt": "Dogs bark, cats purr", "references": ["Dogs bark"]}]
-    lead = compression.lead_baseline(rows, 1.5)
-    expected = {"rouge1": 0.75, "rouge2": 0.25, "rougeL": 0.75, "token_f1": 0.7, "text_length": 1.5}
-    assert lead == pytest.approx(expected)
-    assert compression.lead_baseline(rows, 99)["text_length"] == 5
+    # "Dogs." is 2 tokens, with ROUGE-1 2/3 and token F1 4/5. "Dogs bark." is 3, with 1 and 1.
+    rows = [{"prompt": "Dogs bark, cats purr", "references": ["Dogs bark."]}]
+    lead = compression.lead_baseline(rows, 2.25)
+    expected = {"rouge1": 0.75, "rouge2": 0.25, "rougeL": 0.75, "token_f1": 0.85, "scrl_f1": 0.85}
+    assert lead == pytest.approx(expected | {"text_length": 2.25})
+    assert compression.lead_baseline(rows, 99)["text_length"] == 6
+
+
+def test_scrls_token_f1_keeps_compounds_whole_and_counts_the_full_stop():
+    # Of [a, 39-year-old, man] and [a, man, died, .], 2 are shared.
+    assert compression.scrl_f1("a 39-year-old man", ["A man died."]) == pytest.approx(4 / 7)
 
 
 def test_compression_trains_on_no_reference_and_no_held_out_sentence():
@@ -76,14 +81,14 @@ def test_modes_are_set_against_sft_and_bandits_against_fixed_weights():
 
 
 def test_the_compression_table_averages_seeds():
-    row = {"prompt": "Dogs bark at night", "references": ["Dogs bark"]}
-    for name, response in (("a", "Dogs bark"), ("b", "at night")):
+    row = {"prompt": "Dogs bark at night", "references": ["Dogs bark."]}
+    for name, response in (("a", "Dogs bark."), ("b", "At night.")):
         Path(name).mkdir()
         write_rows(Path(name, "test.jsonl"), [row | {"response": response}])
         write_rows(Path(name, "metrics.jsonl"), [{"step": 9}, {"step": 5, "test/score": 0}])
     text = re.sub(" +", " ", compression.report([Path("a"), Path("b")], published=False))
     assert "b, step 5 | 0.0 |" in text and "2 seeds** | 50.0 ± 70.7 |" in text
-    assert "those lengths** | 100.0 ± 0.0 |" in text and "SCRL" not in text
+    assert "those lengths** | 100.0 ± 0.0 |" in text and "published" not in text
 
 
 def test_accuracy_is_over_strictly_ordered_pairs_and_a_tie_is_half():

@@ -136,6 +136,15 @@ def test_the_selector_keeps_the_sources_own_characters(model, actor_at):
     assert actor.greedy([actor.encode(" ")]).texts == [""]
 
 
+def test_a_selection_can_be_closed_as_a_sentence(model, actor_at):
+    actor = actor_at(model("bert"), as_sentence=True)
+    rollout = actor.sample([actor.encode('"good," so bad.')] * 200, range(200), Sampling(100.0))
+    assert set(rollout.texts) == {
+        *("", "Good.", "So.", "Bad."),
+        *("Good, so.", "Good, bad.", "So bad.", "Good, so bad."),
+    }
+
+
 @pytest.mark.hub
 def test_the_selector_reads_each_word_at_its_first_token(actor_at):
     actor = actor_at("distilbert/distilroberta-base")

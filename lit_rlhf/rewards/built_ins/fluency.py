@@ -6,10 +6,10 @@ from typing import Any
 
 from lit_rlhf.common import Count, Positive
 from lit_rlhf.models.frozen.likelihood import CausalLikelihood, MaskedLikelihood
+from lit_rlhf.models.text import as_sentence
 from lit_rlhf.records import Prompt
 from lit_rlhf.rewards.builtin import BuiltIn
 from lit_rlhf.rewards.pool import Dtype, ModelPool
-from lit_rlhf.rewards.words import as_sentence
 
 
 @dataclass
@@ -52,7 +52,7 @@ class MaskedFluency(BuiltIn, key="masked_fluency"):
         scale: About the largest logit that the model gives.
         max_length: Tokens that it reads. Default: the model's limit.
         dtype: The precision of its weights.
-        as_sentence: Read it with a capital and a full stop, which a selector of words cannot add itself.
+        as_sentence: Read it with a capital and a full stop, which a selection of words often lacks.
     """
 
     model: str | Path = "distilbert/distilroberta-base"
