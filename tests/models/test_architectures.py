@@ -18,6 +18,7 @@ _LONGROPE = {
 }
 TRAITS = {
     "granite": {"logits_scaling": 2.0},  # no classifier in transformers
+    "rembert": {},  # a projection stands before its LM head
     "mamba2": {},
     "lfm2": {},
     "qwen3_moe+router_logits": {"output_router_logits": True, "num_hidden_layers": 2},

@@ -64,9 +64,14 @@ class _RewardHead:
     def __init__(self: Any, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
         head = self.get_output_embeddings()
+        # A projection may stand before the LM head, as in RemBERT. The first layer outside the trunk has its width.
+        inside = set(self.base_model.modules())
+        first = next(
+            (each for each in self.modules() if isinstance(each, nn.Linear) and each not in inside), head
+        )
         owner, _, name = next(path for path, each in self.named_modules() if each is head).rpartition(".")
         setattr(self.get_submodule(owner), name, None)
-        self.score = nn.Linear(head.in_features, config.num_labels, bias=False)
+        self.score = nn.Linear(first.in_features, config.num_labels, bias=False)
         self.post_init()
 
     @classmethod
