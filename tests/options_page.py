@@ -4,9 +4,13 @@ import argparse
 import inspect
 import json
 import re
+from dataclasses import is_dataclass, replace
 from pathlib import Path
 
 from lit_rlhf import cli
+from lit_rlhf.data.layouts.columns import Columns
+from lit_rlhf.data.options import FileOptions
+from lit_rlhf.rollouts.vllm import ServerOptions
 from tests import surface
 
 PAGE = Path(__file__).parents[1] / "docs" / "options.md"
@@ -64,6 +68,20 @@ def argument_table(arguments):
     return table(row(each.name, each.default, each.meaning, each.choices) for each in arguments)
 
 
+def summary(kind):
+    """A dataclass's docstring, up to its arguments."""
+    return inspect.cleandoc(kind.__doc__).partition("Args:")[0].strip() + "\n"
+
+
+def keys(option, kind):
+    """Of an option that is a mapping."""
+    yield f"### {option}\n"
+    yield summary(kind)
+    described = (each for each in surface.arguments(kind) if each.meaning)
+    empty = ((), inspect.signature(Columns).parameters["keep"].default)
+    yield argument_table(replace(each, default=None) if each.default in empty else each for each in described)
+
+
 def flag_row(action, meaning=None):
     meaning = meaning or action.help or ""
     if meaning and meaning[0].islower():
@@ -97,6 +115,8 @@ def classes(package):
         configurable = inspect.isclass(kind) and not issubclass(kind, tuple) and surface.arguments(kind)
         if path.startswith(f"{package}.") and configurable:
             yield f"### {kind.__name__}" + (f" (`{kind.key}`)\n" if hasattr(kind, "key") else "\n")
+            if is_dataclass(kind):
+                yield summary(kind)
             yield argument_table(surface.arguments(kind))
 
 
@@ -107,11 +127,14 @@ def sections():
     yield table(flag_row(action, THEIR_FLAGS.get(action.dest)) for action in own)
     yield "## Modules\n\nUnder `model`. A later table's default replaces an earlier one's. `val_every` is the run's.\n"
     yield from grouped(MODULE_GROUPS)
-    yield "## Data\n\nUnder `data`. [Data](data.md) gives the keys of `columns` and `file_options`.\n"
+    yield from keys("sampler", ServerOptions)
+    yield "## Data\n\nUnder `data`.\n"
     yield from grouped(DATA_GROUPS)
+    yield from keys("columns", Columns)
+    yield from keys("file_options", FileOptions)
     yield (
         "## Rewards\n\nEach entry of `model.rewards` takes its own options and those of [Reward](#reward), whose "
-        "`function` a config\ncalls `reward`. [Rewards](rewards.md) says what each one scores.\n"
+        "`function` a config\ncalls `reward`.\n"
     )
     yield from classes("lit_rlhf.rewards")
     yield "## Callbacks\n\nUnder `init_args` in `trainer.callbacks` or, for a logger, `trainer.logger`.\n"

@@ -13,21 +13,39 @@ FORMATS = get_args(Format)
 
 @dataclass(frozen=True)
 class FileOptions:
-    """Settles what a file leaves open. None means "work it out"."""
+    """Settles what a file leaves open, as in `'{header: false, encoding: cp1251}'`.
+
+    Args:
+        format: Default: by the suffix, unless the content plainly differs.
+        encoding: Any that Python knows. Default: the first of UTF-8, UTF-16, UTF-32 and Windows-1252 that gives
+            plausible text. A file of a word or two may need it.
+        delimiter: One character, or `tab`. Default: whichever of comma, semicolon, tab and bar fits.
+        header: Whether there is one. Default: a row with a known column name; you are asked if it is unclear.
+        quotes: Whether quotes enclose cells. Default: they do; you are asked if a TSV file may mean them as text.
+        decimal: The decimal mark, which settles a label such as `1,250`. Default: as the file's numbers show. With a
+            comma, rewards get a cell `2,5` as `2.5`; in a comma-separated file, only if you set it.
+        field: The key of the rows in a JSON object. Default: its only key, or its only list if that holds objects.
+        split: Of a Hugging Face dataset in `path`. Default: `train`, or the only split.
+        val_split: The same for `val_path`. Default: `validation`.
+        test_split: The same for `test_path`. Default: `test`.
+        subset: Of a Hugging Face dataset.
+        revision: Of a Hugging Face dataset.
+        tokenizer: A model, a folder or a `tokenizer.json` that decodes rows of token ids. Default: GPT-2's.
+    """
 
     format: Format | None = None
     encoding: str | None = None
     delimiter: str | None = None
     header: bool | None = None
-    quotes: bool | None = None  # whether a quote opens a quoted cell, or is just text
+    quotes: bool | None = None
     decimal: Literal[".", ","] | None = None
-    field: str | None = None  # the key of a JSON document that holds the rows
+    field: str | None = None
     split: str | None = None
     val_split: str | None = None
     test_split: str | None = None
     subset: str | None = None
     revision: str | None = None
-    tokenizer: str | None = None  # decodes rows that hold token ids
+    tokenizer: str | None = None
     part: str = "train"  # set by the reader, not by the user
 
     @classmethod

@@ -1,1 +1,18 @@
-"""Every kernel and patch that exists for speed. `switch.py` decides which of them a model takes."""
+"""Every kernel and patch that exists for speed. `switch.py` decides which of them a model takes.
+
+Path                                          Not taken for
+Packing, with a shared prompt read once       ALiBi, sinks, chunked or linear attention, recurrent models
+Continuous batching                           The same. They decode in waves over transformers' cache, or are read
+                                              anew for each token.
+A prompt's keys held once for its samples     GPUs, episodes, a window that a row outgrows
+Merged and packed weights for decoding        GPUs; 16 bits, which would round an update away; models over 0.5B
+Other fp32 products through oneDNN            GPUs, 16 bits, CPUs without AVX-512
+In-place LoRA; fused RMSNorm and gated MLP    Layers that compute something else in a trial; quantised layers; DoRA
+The LM head fused with the log-softmax        Heads that do more than scale and soft-cap
+No mask for rows padded on the right          Models whose results change without one
+A reward model's last MLP at one token        Encoders, gradient checkpointing
+A tied embedding's gradient row by row        GPUs
+
+Every model takes sampling by inverse CDF, the LM head on responses alone, fused AdamW and `mallopt`. Three patches stay
+on without `fast_paths`, as memory or results depend on them: `recomputing`, `dequantizing` and `rotary`.
+"""

@@ -173,8 +173,12 @@ class TuningModule(LightningModule, ABC):
             pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             tokenizer: A name or, in Python, a loaded tokenizer. Default: the starting model's own.
             revision: The branch, tag or commit of a starting model on the hub.
-            lora: Train LoRA adapters and freeze the rest: true, or the options of peft's LoraConfig, such as r,
-                alpha and target_modules. In Python, also a LoraConfig.
+            lora: Train LoRA adapters and freeze the rest: true, a mapping or, in Python, a LoraConfig. The keys are `r`
+                (8), `alpha` (2 r) and `target_modules` (each linear layer in the text model's blocks that peft can
+                merge and load again, but for routers) and, as in peft, `use_rslora`, `use_dora`, `modules_to_save`,
+                `trainable_token_indices`, `ensure_weight_tying`, `target_parameters` (for a mixture's experts),
+                `exclude_modules`, `layers_to_transform`, `layers_pattern`, `rank_pattern`, `alpha_pattern` and
+                `init_lora_weights`.
             quantize: Hold the frozen weights under LoRA in 8bit or 4bit. Default: as a starting adapter had them.
             lr: The learning rate.
             optimizer: adamw, adam, sgd, adafactor, or an optimizer's import path.

@@ -30,7 +30,21 @@ _FULL_SOFTMAX |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 @dataclass(frozen=True)
 class ServerOptions:
-    """The keys of the option `sampler`. docs/vllm.md explains them."""
+    """Generating on a vLLM server.
+
+    Args:
+        vllm: The server's URL.
+        importance_sampling: Weight the loss by π_old / π_server of each token, or by their product over the sequence.
+            Outside the bounds the weight is clamped (truncate) or 0 (mask). The default is TRL's.
+        max_ratio: The upper bound.
+        min_ratio: The lower bound.
+        overlap: Generate the next batch while this one trains.
+        folder: Where the weights are written. A server on another machine must find it under the same path. Default:
+            a temporary one.
+        patience: Seconds that the server may be away.
+        timeout: Seconds that one request may take.
+        max_gap: The mean gap in log-probability that the first check allows.
+    """
 
     vllm: str
     importance_sampling: Mode | Literal["none"] = "sequence_mask"
@@ -64,9 +78,8 @@ class ServerOptions:
 
 class Weights(NamedTuple):
     folder: str
-    adapter: (
-        str | None
-    )  # the name that it is served under. Prefixes are cached by it, so each version has its own
+    # The name that it is served under. Prefixes are cached by it, so each version has its own.
+    adapter: str | None
 
 
 class Server:

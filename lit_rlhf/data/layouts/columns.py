@@ -17,23 +17,48 @@ Paths = tuple[Path, ...]
 
 @dataclass(frozen=True)
 class Columns:
-    prompt: Paths = ()  # several are joined by a blank line
+    """Where the parts of a record are. A part that is left out is looked for under its usual name.
+
+    Args:
+        prompt: A column, or several to join with blank lines.
+        system: The system prompt. Once you name `prompt`, it is used only if named too.
+        history: Earlier exchanges, with the same rule.
+        response: The response of a demonstration or a rating.
+        responses: A column for each response, or one that holds a list. Of three or more, empty cells are left out.
+        chosen: The better side of a pair.
+        rejected: The worse side.
+        best: Which of `responses` wins. Several columns, or a list, are votes, and the winner needs more than half.
+        pairs: A verdict on each pair of `responses`, in the order 1v2, 1v3, …, 2v3, …. Each becomes a label.
+        ranks: A number for each of `responses`, which gives a ranking. Lower is better.
+        scores: The same, where higher is better.
+        ranked: The responses' own columns, in levels from best to worst: `[good, [bad1, bad2]]`. Empty cells are
+            left out.
+        score: A rating. Several columns are averaged.
+        difference: A comparison: the second response less the first. Several columns are averaged.
+        values: What each label value means: `first`, `second`, … or a response's column name, `tie`, or `skip`.
+            Where a number is wanted: a number or `skip`.
+        count_from: 0 or 1, the number by which `best` names the first response. Default: 0 if some row holds 0, and
+            1 if some row holds the number of responses. If the file shows neither, or both, you are asked.
+        keep: More columns for the rewards, named exactly as you write them: `{answer: reward_model.ground_truth}`.
+    """
+
+    prompt: Paths = ()
     system: Paths = ()
-    history: Paths = ()  # earlier exchanges
+    history: Paths = ()
     response: Paths = ()
-    responses: Paths = ()  # one for each response, or one that holds a list
+    responses: Paths = ()
     chosen: Paths = ()
     rejected: Paths = ()
-    best: Paths = ()  # several are votes
-    pairs: Paths = ()  # a verdict for each pair of responses: 1v2, 1v3, ..., 2v3, ...
-    ranks: Paths = ()  # lower is better
-    scores: Paths = ()  # higher is better
-    ranked: tuple[Paths, ...] = ()  # the responses' own columns, in levels from best to worst
-    score: Paths = ()  # several are averaged
+    best: Paths = ()
+    pairs: Paths = ()
+    ranks: Paths = ()
+    scores: Paths = ()
+    ranked: tuple[Paths, ...] = ()
+    score: Paths = ()
     difference: Paths = ()
     values: dict[str, int | float | str] = field(default_factory=dict)  # to an index, a number, tie or skip
     count_from: int | None = None
-    keep: dict[str, Path] = field(default_factory=dict)  # further columns for the rewards
+    keep: dict[str, Path] = field(default_factory=dict)
 
     @classmethod
     def parse(cls, given: object) -> "Columns":

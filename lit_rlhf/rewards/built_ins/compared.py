@@ -25,6 +25,8 @@ class _Compared(BuiltIn):
 class Rouge(_Compared, key="rouge"):
     """ROUGE F1 against the best of a row's references.
 
+    It equals the `rouge-score` package's on ASCII text, and keeps the other letters, which that package drops.
+
     Args:
         column: Holds a reference or a list of them. None compares with the prompt.
         variant: Shared words (`rouge1`), shared pairs (`rouge2`) or the longest common subsequence (`rougeL`).
@@ -42,7 +44,7 @@ class Rouge(_Compared, key="rouge"):
 
 @dataclass
 class Bleu(_Compared, key="bleu"):
-    """Smoothed sentence BLEU against all of a row's references, from 0 to 1.
+    """SacreBLEU's smoothed sentence BLEU against all of a row's references, from 0 to 1.
 
     Args:
         column: Holds a reference or a list of them. None compares with the prompt.

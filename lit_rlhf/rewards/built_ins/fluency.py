@@ -16,6 +16,8 @@ from lit_rlhf.rewards.pool import Dtype, ModelPool
 class CausalFluency(BuiltIn, key="causal_fluency"):
     """max(0, (cap − perplexity) / cap) of the response (Min et al. 2024).
 
+    Every token counts, the first one behind a BOS. A blank response scores 0.
+
     Args:
         model: A causal language model.
         cap: The perplexity from which the score is 0.
@@ -45,7 +47,8 @@ class CausalFluency(BuiltIn, key="causal_fluency"):
 class MaskedFluency(BuiltIn, key="masked_fluency"):
     """The mean logit that a masked LM gives each token of the unmasked response, over `scale`.
 
-    As in Ghalandari et al. 2022, the special tokens around the text are part of the mean.
+    As in Ghalandari et al. 2022, the special tokens around the text are part of the mean. A blank response scores 0.
+    It can leave [0, 1], so give it `transform: clip` for `product` and `logsum`.
 
     Args:
         model: A masked language model.

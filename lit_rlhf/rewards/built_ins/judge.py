@@ -31,6 +31,8 @@ _DEFAULT_KEY = "OPENAI_API_KEY"
 class LLMJudge(BuiltIn, key="llm_judge"):
     """A judge's grade by a rubric, over `scale`. A reply that holds no grade leaves the response without a score.
 
+    Any OpenAI-compatible server can judge. The response goes as quoted JSON, apart from the rubric.
+
     Args:
         rubric: What makes a response good.
         url: The server's base URL, as in `http://localhost:8000/v1`.

@@ -23,6 +23,8 @@ def _shared_scorer(pool: ModelPool, reward: "Classifier | LearnedReward") -> Sco
 class Classifier(BuiltIn, key="classifier"):
     """The probability or logit of a named label: sentiment, toxicity, entailment or relevance.
 
+    `joined` adds no space, as a causal policy writes its own. For an encoder-decoder or a selector, choose another.
+
     Args:
         model: A sequence classifier.
         label: The label's name. Needed unless the model has only one.

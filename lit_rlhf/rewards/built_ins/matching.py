@@ -16,6 +16,8 @@ _SECONDS_PER_SEARCH = 1.0
 class Matches(BuiltIn, key="matches"):
     """1 if a regular expression matches somewhere in the response, and otherwise 0.
 
+    Give either `pattern` or `column`. A search that takes over a second stops the run.
+
     Args:
         pattern: The same for every row. With `^` and `$` it must match the whole response, less outer spaces.
         column: Holds each row's own. The reward does not apply to a row with none.

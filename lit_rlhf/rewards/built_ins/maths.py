@@ -23,6 +23,9 @@ _LAST_CHARACTERS = 2000  # of a response with no marked answer
 class MathAnswer(BuiltIn, key="math_answer"):
     """1 if the response's final answer equals the column's, as mathematics, and otherwise 0.
 
+    It takes the last boxed answer or `####`, or else a bare answer, or else the last one in the text. math-verify runs
+    in a process of its own, so that `9^9^9^9` cannot hang the run.
+
     Args:
         column: Holds the right answer: bare, in `\\boxed{}`, or after `####`. A list holds several that are right.
         seconds: A response that takes longer to check scores 0.

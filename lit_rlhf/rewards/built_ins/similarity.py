@@ -16,6 +16,9 @@ from lit_rlhf.rewards.references import references
 class Similarity(BuiltIn, key="similarity"):
     """The cosine of sentence embeddings. A blank response scores 0, and a row with no reference None.
 
+    It follows the pooling in a sentence-transformers model's files, and refuses further stages such as `Dense`. It can
+    be negative, so give it `transform: clip` for `product` and `logsum`.
+
     Args:
         model: A sentence-transformers model, or any encoder, whose states are then averaged.
         column: Holds a reference or a list of them, of which the nearest counts. Default: the prompt.

@@ -67,6 +67,8 @@ class _Listed(BuiltIn):
 class RequiredWords(_Listed, key="required_words"):
     """The share of the listed words or phrases that the response holds, as whole words and in any case.
 
+    Give `words` or `column`.
+
     Args:
         words: The same for every row.
         column: Holds each row's own: a list, or one text with commas. A row with none scores 1.
@@ -78,7 +80,7 @@ class RequiredWords(_Listed, key="required_words"):
 
 @dataclass
 class BannedWords(_Listed, key="banned_words"):
-    """1 if the response holds none of the listed words or phrases, and otherwise 0.
+    """1 if the response holds none of the listed words or phrases, and otherwise 0. Give `words` or `column`.
 
     Args:
         words: The same for every row.
