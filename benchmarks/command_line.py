@@ -11,15 +11,21 @@ from typing import Any
 from benchmarks.jobs import ROOT, Job
 from lit_rlhf.common import write_text
 
+DATA = """the folder of public sets (docs/data.md): google_compression_valid/google_valid.jsonl,
+google_compression_test/google.jsonl, pair/topic_clean_umich.csv, pandalm/testset-v1.json,
+qa_feedback/dev_feedback.json, hh_rlhf/harmless-base/test.jsonl.gz, unieval_ratings/sfres.json,
+unieval_ratings/topical_chat.json and imdb_reviews/train.tsv"""
 CLI = (sys.executable, str(ROOT / "cli.py"))
 Row = dict[str, Any]
 
 
+class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
+    pass
+
+
 def benchmark_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=description, allow_abbrev=False, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
-    parser.add_argument("data", type=Path, help="the folder of data sets that docs/results.md describes")
+    parser = argparse.ArgumentParser(description=description, allow_abbrev=False, formatter_class=_Help)
+    parser.add_argument("data", type=Path, help=DATA)
     parser.add_argument("--output", type=Path, default=Path("checkpoints/benchmarks", name), help="for runs")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, of one thread each")
     return parser
@@ -27,7 +33,7 @@ def benchmark_parser(name: str, description: str | None) -> argparse.ArgumentPar
 
 def data_file(folder: Path, name: str) -> Path:
     if not (folder / name).is_file():
-        sys.exit(f"There is no {folder / name}. docs/results.md says what the data folder holds.")
+        sys.exit(f"There is no {folder / name}. --help says what the data folder holds.")
     return folder / name
 
 

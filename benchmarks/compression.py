@@ -1,5 +1,9 @@
 """Sentence compression without references, beside the first words of each sentence and SCRL's figures.
 
+The `compress` recipe trains on the 1,000 sentences of Google's validation file, with their references removed. Its
+checkpoint is chosen by reward. `--held_out N` scores on N rows of that file instead of the test file. The baseline
+keeps each sentence's first n or n + 1 words, mixed so that its mean length equals the run's.
+
 Flags that this script does not know go to `fit`, as in --model.lr 1e-5.
 """
 

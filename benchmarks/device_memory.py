@@ -1,6 +1,6 @@
 """Peak memory of a device at 1B and 8B, counted on fake tensors, beside the estimate that a run prints.
 
-It needs no GPU, and no figure of it is measured on one. docs/scaling.md gives the method.
+It needs no GPU, and no figure of it is measured on one. It counts the live bytes of a PPO iteration.
 """
 
 import argparse

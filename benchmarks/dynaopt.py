@@ -1,4 +1,13 @@
-"""DynaOpt (Min et al. 2024) on PAIR: five ways to weight three rewards, from one SFT model."""
+"""DynaOpt (Min et al. 2024) on PAIR: five ways to weight three rewards, from one SFT model.
+
+PAIR's 318 prompts are split into 222, 32 and 64. flan-t5-small is fine-tuned on the high-quality replies, and then by
+SCST on the `logsum` of reflection (the sigmoid of our reward model), fluency under distilgpt2, and similarity to the
+prompt. A run is 40 steps of 2 prompts × 8 samples of up to 24 tokens, and a bandit's round is 2 steps. Its last step is
+scored on the test prompts, with the same random draws for all.
+
+Two published settings would not suit so short a run. The fluency cap is 200, not 50, since a sample above it scores 0,
+which outweighs all else in a `logsum`. Exp3's γ is 0.2, not 0.07, so that the weights can move in so few rounds.
+"""
 
 import argparse
 import csv

@@ -2,7 +2,9 @@
 
   python benchmarks/families.py
 
-docs/performance.md gives the method.
+One leave-one-out iteration on 4 prompts of 32 tokens, with the check of equal work of speed.py. flan-t5-small writes 8
+samples of 24 tokens, with KL to a reference; the plain loop calls `generate` and then both models. distilroberta-base
+makes 16 selections of 30 words; the plain loop runs the encoder once a prompt, where we run it to sample and to update.
 """
 
 import argparse

@@ -1,8 +1,12 @@
 """How time and memory grow with the batch, with the length of responses and over a long run.
 
-  python benchmarks/growth.py
+python benchmarks/growth.py
 
-docs/performance.md gives the method.
+batch   speed.py's rloo, then with ten times the samples, then ten times the prompts, in micro-batches of 32
+length  16 responses of 512 tokens on a tiny trunk, with 512 and with 50,257 words
+long    GRPO with LoRA on four layers of SmolLM2's shape: 8 responses of 256 tokens, and of 2,048
+creep   1,000 PPO iterations on a tiny model, with validations and checkpoints. The script's own records take about
+        1 kB an iteration.
 """
 
 import argparse

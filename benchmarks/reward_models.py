@@ -1,4 +1,13 @@
-"""Reward models on each labelled set, beside length alone, and on PandaLM beside TRL's RewardTrainer."""
+"""The `reward` recipe on each labelled set beside length alone, and on PandaLM beside TRL's RewardTrainer.
+
+Each set is split by prompt: 70% train, 10% choose the checkpoint, and 20% are tested on. Choices and rankings are
+judged by accuracy, where a pair that cutting has made identical counts half, and ratings by Pearson's r. Length alone
+prefers more characters, or fewer if the training labels do. Intervals are 95%, from 2,000 resamplings of the test
+prompts.
+
+Beside TRL, both sides get the same backbone, tokens, batch, rate and schedule for one epoch, and the last step is
+tested. Flags that this script does not know go to `fit`, as in --model.max_length 128.
+"""
 
 import argparse
 import json
@@ -11,6 +20,7 @@ from pathlib import Path
 from statistics import fmean
 
 import numpy as np
+import yaml
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -37,7 +47,6 @@ class LabelledSet:
     title: str
     file: str
     columns: str = "{}"
-    epochs: int = 1  # more where one would be only a few dozen steps
     reads: str = "pair"
 
 
@@ -61,13 +70,11 @@ SETS = {
         "SFRES, naturalness",
         "unieval_ratings/sfres.json",
         "{prompt: source, response: system_output, score: scores.naturalness}",
-        epochs=2,
     ),
     "topical_chat": LabelledSet(
         "Topical-Chat, overall",
         "unieval_ratings/topical_chat.json",
         "{prompt: source, response: system_output, score: scores.overall}",
-        epochs=3,
     ),
     "imdb": LabelledSet(
         "IMDb, sentiment",
@@ -78,6 +85,7 @@ SETS = {
 }
 COMPARED = "pandalm"
 TEST_SHARE, VAL_SHARE = 0.2, 0.1
+BACKBONE, MAX_LENGTH, LR, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 128, 1e-4, 8  # beside TRL
 
 
 @dataclass(frozen=True)
@@ -100,20 +108,15 @@ class Trial:
         return agreement(self.test, lengths(self.test, length_sign(self.train)))
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options() -> tuple[argparse.Namespace, list[str]]:
     parser = benchmark_parser("reward_models", __doc__)
     add = parser.add_argument
     add("--sets", nargs="*", choices=list(SETS), default=list(SETS), help="the sets to train on")
-    add("--seeds", type=int, nargs="+", default=[0], help="a run on each set for each")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run on each set for each")
     add("--trl_seeds", type=int, nargs="*", default=[0, 1, 2], help="a run of ours and of TRL for each")
     add("--tuning", action="store_true", help="score on the validation prompts, not the test prompts")
-    add("--backbone", default="sentence-transformers/all-MiniLM-L6-v2", help="an encoder")
-    add("--max_length", type=int, default=128, help="tokens of prompt and response together")
-    add("--lr", type=float, default=1e-4, help="falls linearly to 0")
-    add("--batch_size", type=int, default=8, help="labels a step")
-    add("--epochs", type=int, help="for every set, in place of its own")
     add("--limit", type=int, help="use only so many training and held-out labels of a set, for a quick try")
-    return parser.parse_args()
+    return parser.parse_known_args()
 
 
 def read_labels(data: Path, labelled: LabelledSet) -> list[Row]:
@@ -124,16 +127,14 @@ def read_labels(data: Path, labelled: LabelledSet) -> list[Row]:
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-def split(labels: Sequence[Row], tuning: bool) -> tuple[list[Row], list[Row]]:
-    """The training labels, and those of the test prompts or, for tuning, of the validation prompts."""
+def split(labels: Sequence[Row], tuning: bool) -> list[list[Row]]:
+    """The labels to train, validate and score on. For tuning, the last are those of the validation prompts."""
     prompts = list(dict.fromkeys(map(prompt_of, labels)))
     random.Random(0).shuffle(prompts)
     test_end, val_end = (round(share * len(prompts)) for share in (TEST_SHARE, TEST_SHARE + VAL_SHARE))
-    train, held_out = set(prompts[val_end:]), set(prompts[test_end:val_end] if tuning else prompts[:test_end])
-    return (
-        [label for label in labels if prompt_of(label) in train],
-        [label for label in labels if prompt_of(label) in held_out],
-    )
+    val = prompts[test_end:val_end]
+    parts = map(set, (prompts[val_end:], val, val if tuning else prompts[:test_end]))
+    return [[label for label in labels if prompt_of(label) in part] for part in parts]
 
 
 def limited(labels: list[Row], limit: int | None) -> list[Row]:
@@ -141,32 +142,19 @@ def limited(labels: list[Row], limit: int | None) -> list[Row]:
 
 
 def our_trial(
-    options: argparse.Namespace,
-    name: str,
-    parts: Sequence[list[Row]],
-    reads: str,
-    epochs: int,
-    seeds: list[int],
+    options: argparse.Namespace, name: str, parts: Sequence[list[Row]], flags: list[str], seeds: list[int]
 ) -> Trial:
-    train, test = (limited(part, options.limit) for part in parts)
+    train, val, test = (limited(part, options.limit) for part in parts)
+    recipe = yaml.safe_load((ROOT / "configs/reward.yaml").read_text(encoding="utf-8"))
+    folder = folder_for(options.output, name, recipe, flags, train, val, test)
     settings = {
-        "module": "RewardModel",
-        "model.pretrained": options.backbone,
-        "model.reads": reads,
-        "model.max_length": options.max_length,
-        "model.lr": options.lr,
-        "model.schedule": "linear",
-        "model.normalize_samples": 64,  # they are scored at each save, and no figure here depends on the scale
-        "data.batch_size": options.batch_size,
-        "data.val_size": 0,  # so the last step is tested, as TRL's is
-        "trainer.max_epochs": epochs,
-        "save_every": "null",
+        "data.path": write_rows(folder / "train.jsonl", train),
+        "data.test_path": write_rows(folder / "held_out.jsonl", test),
+        **({"data.val_path": write_rows(folder / "val.jsonl", val)} if val else {"data.val_size": 0}),
+        "model.normalize_samples": 32,  # they are scored at each save, and no figure here depends on the scale
         "write_report": "false",
     }
-    folder = folder_for(options.output, name, settings, train, test)
-    settings["data.path"] = write_rows(folder / "train.jsonl", train)
-    settings["data.test_path"] = write_rows(folder / "held_out.jsonl", test)
-    flags = [f"--{option}={value}" for option, value in settings.items()]
+    flags = [*(f"--{option}={value}" for option, value in settings.items()), *flags]
     jobs = [fit_job(folder / f"seed_{seed}", "reward", *flags, "--seed_everything", seed) for seed in seeds]
     return Trial(train, test, jobs)
 
@@ -175,19 +163,20 @@ def trials_beside_trl(options: argparse.Namespace) -> tuple[Trial, Trial]:
     """Both read the same tokens. TRL drops a long pair where we would cut it, so neither is given any."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(options.backbone)
+    tokenizer = AutoTokenizer.from_pretrained(BACKBONE)
 
     def fits(label: Row) -> bool:
         texts = [label["prompt"] + response for response in label["responses"]]
         first, second = tokenizer(texts, verbose=False)["input_ids"]
-        return first != second and max(len(first), len(second)) <= options.max_length
+        return first != second and max(len(first), len(second)) <= MAX_LENGTH
 
-    parts = [
+    train, _, test = (
         list(filter(fits, (label | {"prompt": label["prompt"] + "\n\n"} for label in part)))
         for part in split(read_labels(options.data, SETS[COMPARED]), options.tuning)
-    ]
-    epochs = options.epochs or SETS[COMPARED].epochs
-    ours = our_trial(options, f"{COMPARED}_beside_trl", parts, "joined", epochs, options.trl_seeds)
+    )
+    flags = [f"--model.pretrained={BACKBONE}", f"--model.max_length={MAX_LENGTH}", f"--model.lr={LR}"]
+    flags += [f"--data.batch_size={BATCH}", "--model.reads=joined", "--trainer.max_epochs=1"]
+    ours = our_trial(options, f"{COMPARED}_beside_trl", (train, [], test), flags, options.trl_seeds)
     folder, jobs = ours.jobs[0].folder.parent, []
     for seed in options.trl_seeds:
         run = folder / f"trl_{TRL}_seed_{seed}"
@@ -195,11 +184,11 @@ def trials_beside_trl(options: argparse.Namespace) -> tuple[Trial, Trial]:
             "folder": str(run),
             "train": str(folder / "train.jsonl"),
             "test": str(folder / "held_out.jsonl"),
-            "backbone": options.backbone,
-            "max_length": options.max_length,
-            "learning_rate": options.lr,
-            "per_device_train_batch_size": options.batch_size,
-            "num_train_epochs": epochs,
+            "backbone": BACKBONE,
+            "max_length": MAX_LENGTH,
+            "learning_rate": LR,
+            "per_device_train_batch_size": BATCH,
+            "num_train_epochs": 1,
             "seed": seed,
         }
         jobs.append(Job(run, [trl_python(), ROOT / "benchmarks/trl_reward_trainer.py", json.dumps(settings)]))
@@ -242,30 +231,22 @@ def trl_table(ours: Trial, theirs: Trial) -> str:
 
 
 def main() -> None:
-    options = parse_options()
+    options, flags = parse_options()
     trials = {}
     for name in options.sets:
         labelled = SETS[name]
         parts = split(read_labels(options.data, labelled), options.tuning)
-        epochs = options.epochs or labelled.epochs
-        trials[name] = our_trial(options, name, parts, labelled.reads, epochs, options.seeds)
+        reads = [f"--model.reads={labelled.reads}"]
+        trials[name] = our_trial(options, name, parts, reads + flags, options.seeds)
     compared = trials_beside_trl(options) if options.trl_seeds else ()
     jobs = [job for trial in (*trials.values(), *compared) for job in trial.jobs]
     run_jobs(jobs, options.jobs)
     for job in jobs:
         drop_checkpoints(job)
 
-    print(
-        f"## Reward models, on {'validation' if options.tuning else 'test'} prompts\n\n{machine(1)}.\n\n"
-        f"Sized for a CPU: the backbone is {options.backbone}, and prompt and response together are cut to "
-        f"{options.max_length} tokens. The learning rate is {options.lr:g} and the batch {options.batch_size}. "
-        "Brackets hold 95% intervals from resampling the held-out prompts.\n"
-    )
+    print(f"## Reward models, on {'validation' if options.tuning else 'test'} prompts\n\n{machine(1)}.\n")
     if trials:
-        passes = ", ".join(
-            f"{SETS[name].title.split(',')[0]} {options.epochs or SETS[name].epochs}" for name in trials
-        )
-        print(f"Seeds: {', '.join(map(str, options.seeds))}. Epochs: {passes}.\n{sets_table(trials)}")
+        print(f"`{' '.join(['--config reward', *flags])}`, seeds {options.seeds}.\n{sets_table(trials)}")
     if compared:
         print(
             f"{SETS[COMPARED].title} beside TRL's RewardTrainer, on the pairs that need no cutting: "

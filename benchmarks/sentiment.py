@@ -2,7 +2,13 @@
 
   python benchmarks/sentiment.py FOLDER --jobs 2
 
-Run it again to go on after an interruption. docs/results.md gives the method.
+distilgpt2 continues the first 6 words of a review for 16 tokens, and the reward is a classifier's probability of
+POSITIVE. 128 prompts are held out. A run takes 16 steps of 8 prompts × 4 samples and one update, at a constant rate of
+1e-4. TRL gets the position ids that it lacks. PPO's `leave_one_out` was chosen on the same prompts, with other seeds.
+
+The same code validates every side, every 4 steps and with the same random numbers. A figure at a given KL is
+interpolated where a run first reaches it, and never extrapolated. Perplexity is under the starting model. Differences
+are between runs of one β and seed, and averaged within a seed, as only seeds are independent.
 """
 
 import argparse

@@ -3,7 +3,36 @@
   python benchmarks/speed.py --json
   python benchmarks/speed.py --workloads rloo --sides ours --rounds 1 --profile
 
-docs/performance.md gives the method.
+Workloads, the first five on SmolLM2-135M-Instruct and the others on distilgpt2:
+  long        GRPO on 4 GSM8K questions × 8 samples of at most 256 tokens. No KL, a reward that costs nothing, one
+              update in micro-batches of 8. Without DATA/gsm8k/test.jsonl it takes four model-written questions.
+  long_lora   The same, with LoRA of rank 16 on all linear layers.
+  ragged      96 responses with LoRA in a cache of 32 slots, which end at the first " and".
+  even        The same, where all end after 51 tokens.
+  dpo         The pairs of reward_hh, on the whole model, with a reference.
+  ppo         32 prompts of 16 tokens, 24 new tokens each, 2 epochs of 2 minibatches. A separate critic, a reference and
+              a reward model.
+  ppo_shared  The same with a value head on the policy. TRL has none, so its ppo run stands for both.
+  rloo        4 prompts × 8 samples of those lengths. KL to a reference, a reward that costs nothing, one update.
+  reward      16 pairs that each share a 32-token prompt. Response lengths are log-normal, with mean 40 and at most 128.
+  reward_hh   16 pairs of at most 256 tokens from HH-RLHF's harmless test set (Bai et al. 2022).
+`--device cuda` takes random models: a 12-layer GPT-2, and for the long workloads a Llama of 0.7B and 512 tokens.
+
+Timing. Each side has its own process, and their order reverses each round. An iteration lasts from the end of the one
+before, so a trainer's overhead counts. The first is a warm-up. Memory is the peak resident size, or what torch
+allocated on a GPU.
+
+Equal work. Under distilgpt2 the end token lies outside the vocabulary, so every response has the full length. Where
+lengths are sampled, TRL's time is scaled to our count of tokens. Hooks count the sequences and tokens that get a
+gradient and the optimizer steps, and the script fails if a side differs from the workload.
+
+TRL has fused AdamW, fp32, and no activation checkpointing, dropout, logging or saving. Its PPO prompts and its pairs
+are tokenised beforehand, and ours on the clock. Its PPO does not clip gradients, and ours does. `trl` has the stock
+allocator, `trl_tuned` the settings that lit-rlhf gives itself, and `trl_sorted` also sorts each batch of pairs by
+length and accumulates it in four parts.
+
+The limit counts matrix products alone: a shared prompt once, no padding, the LM head on responses only, and a backward
+pass as two forward passes, or under LoRA as one. Their rate is the best that this run measures.
 """
 
 import argparse

@@ -3,7 +3,13 @@
   python benchmarks/time_to_result.py
   python benchmarks/time_to_result.py --sides ours --method ppo --our-lrs 7e-5 --ours responses=16 epochs=2
 
-The task is that of configs/ppo.yaml. docs/performance.md gives the method.
+The task is that of configs/ppo.yaml, with 8 prompts × 4 samples a step. Each side counts with the better of two
+constant learning rates, and its second run is cut off once it is slower than its first. Models are downloaded
+beforehand, and nothing is saved. The same code validates both sides every 2 steps, with the same random numbers and
+the clock stopped.
+
+TRL has the tuned allocator. Its RLOO scores left-padded prompts without position ids, which shifts GPT-2's absolute
+positions, so the script supplies them.
 """
 
 import argparse

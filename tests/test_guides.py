@@ -10,7 +10,9 @@ import pytest
 from lit_rlhf.cli.training.lightning import MODULES, TrainingCLI
 from lit_rlhf.cli.training.plan import make_plan
 from tests import tiny
+from tests.environments.games import HERMES
 from tests.harness import load, read_rows, run_cli
+from tests.models.templates import save_model
 
 DOCS = Path(__file__).parents[1] / "docs"
 _SHORTER = {
@@ -52,10 +54,25 @@ def test_the_tutorial(follow):
 
 
 def test_the_run_for_trls_users(follow):
-    Path("my_rewards.py").write_text(*blocks("from_trl.md", "python"))
     follow("from_trl.md")
-    assert read_rows("runs/rloo/metrics.jsonl")[-1]["reward/brief"] < 0
+    assert read_rows("runs/rloo/metrics.jsonl")[-1]["reward/length"] > 0
     assert Path("merged/model.safetensors").exists()
+
+
+def test_the_three_scripts_for_trls_users():
+    question, (good, bad) = [{"role": "user", "content": "2 × 3?"}], ("6", "5")
+    pair = {
+        name: [{"role": "assistant", "content": text}] for name, text in (("chosen", good), ("rejected", bad))
+    }
+    names = {
+        "MODEL": save_model("tools", HERMES),
+        "prompts": [{"prompt": [{"role": "user", "content": f"{n} × 3?"}]} for n in range(5)],
+        "pairs": [{"prompt": question, **pair}] * 8,
+    }
+    exec(*blocks("from_trl.md", "python"), names)
+    assert [names[module].global_step for module in ("grpo", "dpo", "agent")] == [2, 1, 2]
+    assert Path("tuned/adapter_model.safetensors").exists()
+    assert "turns" in names["agent"].evaluate("val").metrics
 
 
 def test_every_option_that_trls_are_mapped_to_exists():

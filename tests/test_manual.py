@@ -92,3 +92,29 @@ def test_the_example_callback_slows_down_and_resumes(model):
         return fit(policy, data, *callbacks, max_steps=steps, ckpt_path=ckpt_path).series("train/lr")
 
     assert rates(2) + rates(4, "run/last.ckpt") == [0.8, 0.4, 0.2, 0.1]
+
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    links = [
+        (page, page.parent / (name or page.name), anchor)
+        for page in PAGES
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8"))
+    ]
+    broken = [
+        f"{page.name}: {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert len(links) > 100 and not broken
+
+
+def test_the_manual_is_short():
+    written = (page for page in PAGES if page.name != "options.md")
+    assert sum(len(page.read_text("utf-8").split()) for page in written) <= 20_000

@@ -120,6 +120,8 @@ def test_repeating_a_prompts_labels_does_not_narrow_the_interval():
 
 def test_tuning_sees_no_test_prompt():
     labels = [pair(f"{n}{space}") for n in range(20) for space in ("", " ")]
-    (train, test), (same_train, val) = (reward_models.split(labels, tuning) for tuning in (False, True))
+    (train, val, test), tuning = (reward_models.split(labels, tuning) for tuning in (False, True))
     sides = [{label["prompt"].strip() for label in part} for part in (train, val, test)]
-    assert train == same_train and list(map(len, sides)) == [14, 2, 4] and len(set.union(*sides)) == 20
+    assert (
+        tuning == [train, val, val] and list(map(len, sides)) == [14, 2, 4] and len(set.union(*sides)) == 20
+    )
