@@ -10,6 +10,14 @@ def plus_minus(values: Sequence[float], digits: int = 3, signed: bool = False) -
     return f"{mean} ± {stdev(values):.{digits}f}" if len(values) > 1 else mean
 
 
+def interval(differences: Sequence[float], digits: int = 3) -> str:
+    """The mean of paired seeds' differences and, of several, Student's 95% interval."""
+    from lit_rlhf.rewards import summarize
+
+    mean, low, high, _ = summarize({"": each} for each in differences)[""]
+    return f"{mean:+z.{digits}f}" + ("" if low is None else f" ({low:+z.{digits}f} to {high:+z.{digits}f})")
+
+
 def verdict(ours: Sequence[float], theirs: Sequence[float]) -> str:
     """The gap between two means, against the larger of their standard deviations over seeds."""
     gap = fmean(ours) - fmean(theirs)

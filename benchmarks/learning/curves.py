@@ -1,4 +1,4 @@
-"""Reading a run's curve at a given KL."""
+"""Reading a run's curve between its validations."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -6,13 +6,17 @@ from itertools import pairwise
 Curve = Sequence[Mapping[str, float]]  # a run's validations, in order
 
 
-def at_kl(points: Curve, kl: float, name: str = "reward") -> float | None:
-    """The metric where the run first reached this KL, on a line between two validations. None if it never did."""
+def first_at(points: Curve, along: str, level: float, name: str) -> float | None:
+    """A metric where another first reached `level`, on a line between two validations. None if it never did."""
     for before, after in pairwise(points):
-        if before["kl"] < kl <= after["kl"]:
-            share = (kl - before["kl"]) / (after["kl"] - before["kl"])
+        if before[along] < level <= after[along]:
+            share = (level - before[along]) / (after[along] - before[along])
             return before[name] + share * (after[name] - before[name])
     return None
+
+
+def at_kl(points: Curve, kl: float, name: str = "reward") -> float | None:
+    return first_at(points, "kl", kl, name)
 
 
 def leads(ours: Curve, theirs: Curve, levels: Sequence[float], name: str = "reward") -> list[float]:

@@ -36,8 +36,31 @@ def _skip_padding(_: Any, arguments: Any, named: dict[str, Any]) -> tuple[Any, d
     return arguments, named
 
 
+def rloo_trainer(run: Run, folder: str, callback: TrainerCallback) -> Any:
+    task = run.task
+    settings = {
+        **fastest(folder),
+        "per_device_train_batch_size": run.responses,
+        "num_generations": run.samples,
+        "max_completion_length": task.new_tokens,
+        "learning_rate": run.lr,
+        "lr_scheduler_type": "constant",
+        "beta": run.kl_coef,
+        "max_steps": run.steps,
+        "seed": run.seed,
+        "disable_dropout": True,
+        "generation_kwargs": {"use_cache": True},
+        **run.options,
+    }
+    data = Dataset.from_dict({"prompt": task.train})
+    trainer = RLOOTrainer(task.model, _reward(task), RLOOConfig(**settings), data, callbacks=[callback])
+    for model in filter(None, (trainer.model, trainer.ref_model)):
+        model.base_model.register_forward_pre_hook(_skip_padding, with_kwargs=True)
+    return trainer
+
+
 def train(run: Run) -> dict[str, Any]:
-    task, progress = run.task, Progress(run)
+    progress = Progress(run)
 
     class Validate(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
@@ -46,25 +69,7 @@ def train(run: Run) -> dict[str, Any]:
         on_train_begin = on_step_end
 
     with TemporaryDirectory() as folder:
-        settings = {
-            **fastest(folder),
-            "per_device_train_batch_size": run.responses,
-            "num_generations": run.samples,
-            "max_completion_length": task.new_tokens,
-            "learning_rate": run.lr,
-            "lr_scheduler_type": "constant",
-            "beta": run.kl_coef,
-            "max_steps": run.steps,
-            "seed": run.seed,
-            "disable_dropout": True,
-            "generation_kwargs": {"use_cache": True},
-            **run.options,
-        }
-        data = Dataset.from_dict({"prompt": task.train})
-        trainer = RLOOTrainer(task.model, _reward(task), RLOOConfig(**settings), data, callbacks=[Validate()])
-        for model in filter(None, (trainer.model, trainer.ref_model)):
-            model.base_model.register_forward_pre_hook(_skip_padding, with_kwargs=True)
-        trainer.train()
+        rloo_trainer(run, folder, Validate()).train()
     return progress.result()
 
 
