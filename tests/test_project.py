@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lightning
 import pytest
 import yaml
 
@@ -18,7 +17,9 @@ from lit_rlhf.cli.training.plan import make_plan
 from lit_rlhf.rewards.reward_set import RewardSet
 from tests import surface
 from tests.cases import write_case
-from tests.harness import Recorder, free_port, load, read_rows
+from tests.environments.games import HERMES
+from tests.harness import free_port, load, read_rows
+from tests.models.templates import save_model
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "lit_rlhf"
@@ -94,18 +95,13 @@ def test_a_recipe_parses_reads_its_data_and_leaves_room_for_the_users(path):
         RewardSet(config["model"]["rewards"]).use_columns(cli.datamodule.column_names)
 
 
-@pytest.mark.hub
-def test_the_readmes_python_example(monkeypatch):
+def test_the_readmes_python_example():
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert len([line for line in example.splitlines() if line]) <= 12
-    # The run validates the untrained model itself, so listen in rather than load it again.
-    trainer, run = lightning.Trainer, Recorder()
-    monkeypatch.setattr(
-        lightning, "Trainer", lambda callbacks, **options: trainer(callbacks=[*callbacks, run], **options)
-    )
-    exec(example, {})
-    before, after = run.series("val/reward")
-    assert after > before + 0.1
+    small = re.sub(r"HuggingFaceTB/[\w-]+", str(save_model("chat", HERMES)), example)
+    exec(small, names := {})
+    assert names["policy"].global_step == 12
+    assert names["correct"](["It is 8.", "It is 18."], ["8", "8"]) == [1, 0]
 
 
 def test_the_wheel_trains_outside_the_checkout(model, tmp_path):
