@@ -35,9 +35,7 @@ def write_sharded(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
 
     name = ranks.on_first(begin)
     try:
-        metadata = dcp.save(
-            {keys[each]: tensor.detach() for each, tensor in unique.items()}, checkpoint_id=draft / name
-        )
+        dcp.save({keys[each]: tensor.detach() for each, tensor in unique.items()}, checkpoint_id=draft / name)
     except dcp.CheckpointException as failure:  # on every rank
         shutil.rmtree(draft, ignore_errors=True)
         error = next(iter(failure.failures.values()))[0]
@@ -45,6 +43,8 @@ def write_sharded(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
             f"Cannot write {path} ({first_line(error)}). What was saved before is still good. If the disk is full, "
             "free some space and start again."
         ) from error
+    # What `save` returns lacks the places in torch 2.11.
+    metadata = ranks.on_first(dcp.FileSystemReader(draft / name).read_metadata)
     places = sorted(metadata.storage_data.items(), key=lambda item: (item[1].relative_path, item[1].offset))
 
     def checksums() -> list[int]:
