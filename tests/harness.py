@@ -13,6 +13,7 @@ from itertools import cycle
 from pathlib import Path
 
 import lightning
+import pytest
 import torch
 import yaml
 
@@ -26,6 +27,11 @@ _PORTS = cycle(range(15_000 + 500 * (_WORKER % 32), 15_500 + 500 * (_WORKER % 32
 # Ranks fork from a server that has paid for the imports once.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
+
+
+def slow(*values):
+    """A case for `parametrize` that runs only with `-m slow`."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 class Recorder(ReportCallback):

@@ -101,7 +101,7 @@ def test_the_readmes_python_example():
     small = re.sub(r"HuggingFaceTB/[\w-]+", str(save_model("chat", HERMES)), example)
     exec(small, names := {})
     assert names["policy"].global_step == 12
-    assert names["correct"](["It is 8.", "It is 18."], ["8", "8"]) == [1, 0]
+    assert names["correct"](["It is 8.", "8 and 10 make 18."], ["8", "8"]) == [1, 0]
 
 
 def test_the_wheel_trains_outside_the_checkout(model, tmp_path):

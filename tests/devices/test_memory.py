@@ -17,6 +17,7 @@ def count_8b(devices, lora):
     torch.save(counting.count(counting.Job("8B", "bf16-mixed", devices, lora)), "found.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "lora", "at_rest"), [(1, True, 2 * 8.03e9), (8, False, 14 * 8.03e9 / 8)])
 def test_an_8b_model_fits_80_gb_and_the_estimate_is_near(devices, lora, at_rest):
     job = Job(count_8b, devices, lora)
@@ -53,6 +54,7 @@ def check_gpu(*flags):
     check_gpu.main()
 
 
+@pytest.mark.slow
 def test_the_gpu_check_runs_on_a_cpu():
     Job(check_gpu, "--device", "cpu").succeed()
     rows = [line.split(" | ") for line in Path("gpu_check.md").read_text().splitlines()[4:]]

@@ -5,7 +5,7 @@ import pytest
 from tests import tiny
 from tests.cases import CASES, config_of
 from tests.devices import runs
-from tests.harness import Job, load
+from tests.harness import Job, load, slow
 
 
 def found(function, *arguments):
@@ -13,8 +13,14 @@ def found(function, *arguments):
     return load("found.pt"), job.output
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "precision"),
+    [
+        (slow if (place + turn) % 2 else pytest.param)(case, precision)
+        for place, case in enumerate(CASES)
+        for turn, precision in enumerate(["32-true", "bf16-mixed"])
+    ],
+)
 def test_it_trains_and_resumes_as_on_the_cpu(case, precision, model):
     config = config_of(case, model)
     config["model"]["micro_batch_size"] = 4

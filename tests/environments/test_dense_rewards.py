@@ -16,7 +16,7 @@ from lit_rlhf.rollouts.placing import placed
 from tests import tiny
 from tests.environments.games import play
 from tests.environments.test_training import keeping
-from tests.harness import fit
+from tests.harness import fit, slow
 from tests.models.templates import actor_for
 
 
@@ -103,7 +103,7 @@ def test_returns_to_go_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [(GRPOPolicy, {}), (SCSTPolicy, {}), (PPOPolicy, {"epochs": 1})]
+    ("kind", "options"), [(GRPOPolicy, {}), slow(SCSTPolicy, {}), slow(PPOPolicy, {"epochs": 1})]
 )
 def test_a_reward_on_a_span_is_learned_faster_than_on_the_response(kind, options, model):
     """Only the first of 24 words is judged, which the total does not tell."""

@@ -16,7 +16,18 @@ from lit_rlhf.models import writing
 from tests import tiny
 from tests.cases import config_of
 from tests.environments.games import ONE_WORD, Chatter, Echo, good_turns
-from tests.harness import Gradients, cli_job, fit, kept_in, load, read_rows, run_cli, write_config, write_rows
+from tests.harness import (
+    Gradients,
+    cli_job,
+    fit,
+    kept_in,
+    load,
+    read_rows,
+    run_cli,
+    slow,
+    write_config,
+    write_rows,
+)
 from tests.modules.test_vllm import server  # noqa: F401
 
 
@@ -95,7 +106,11 @@ def test_gae_over_two_turns_by_hand():
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(GRPOPolicy, {"kl_coef": 0.1}), (SCSTPolicy, {}), (PPOPolicy, {"epochs": 1, "leave_one_out": True})],
+    [
+        (GRPOPolicy, {"kl_coef": 0.1}),
+        slow(SCSTPolicy, {}),
+        slow(PPOPolicy, {"epochs": 1, "leave_one_out": True}),
+    ],
 )
 def test_it_learns_what_only_a_reply_tells(kind, options, model):
     """The KL penalty keeps it exploring, and so holds the samples' reward near 0.93. Validation is greedy."""

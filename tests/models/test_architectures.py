@@ -36,6 +36,8 @@ def folder_of(name):
 
 @pytest.mark.parametrize("name", TRAITS)
 def test_it_agrees_with_transformers_and_peft_and_trains_a_reward_model(name, peft):
+    if name == "rembert" and transformers.__version__.startswith("5.17."):
+        pytest.skip("there its own forward pass is not causal")
     folder = folder_of(name)
     for check in agreement.CHECKS.values():
         check(folder)

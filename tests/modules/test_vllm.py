@@ -20,7 +20,18 @@ from lit_rlhf.functional.policy_losses import GroupLoss
 from lit_rlhf.rollouts import vllm
 from tests import tiny, vllm_server
 from tests.cases import config_of
-from tests.harness import Gradients, Job, cli_job, fit, free_port, kept_in, load, read_rows, write_config
+from tests.harness import (
+    Gradients,
+    Job,
+    cli_job,
+    fit,
+    free_port,
+    kept_in,
+    load,
+    read_rows,
+    slow,
+    write_config,
+)
 
 RECORDED = Path(os.environ.get("LIT_RLHF_DATA", "none")).parent / "cases" / "vllm_exchanges.jsonl"
 
@@ -120,7 +131,10 @@ def test_the_weights_scale_each_methods_policy_gradient(kind, model, server, mon
 
 @pytest.mark.parametrize(
     ("kind", "lora", "sampler"),
-    [(GRPOPolicy, False, {}), (SCSTPolicy, True, {"overlap": True, "importance_sampling": "token_truncate"})],
+    [
+        (GRPOPolicy, False, {}),
+        slow(SCSTPolicy, True, {"overlap": True, "importance_sampling": "token_truncate"}),
+    ],
 )
 def test_it_learns_on_rounded_weights_and_across_a_restart(kind, lora, sampler, model, server):
     # Adapters leave the head frozen, and under so small a one no token can have much over half the probability.

@@ -20,6 +20,7 @@ from tests.harness import (
     load,
     read_rows,
     run_cli,
+    slow,
     untimed,
     write_config,
     write_rows,
@@ -47,7 +48,12 @@ def test_a_token_budget_groups_rows_of_like_length():
 
 @pytest.mark.parametrize(
     ("strategy", "split"),
-    [("ddp", {}), ("ddp", {"micro_batch_size": 2}), ("fsdp", {}), ("fsdp", {"micro_batch_tokens": 20})],
+    [
+        slow("ddp", {}),
+        ("ddp", {"micro_batch_size": 2}),
+        slow("fsdp", {}),
+        ("fsdp", {"micro_batch_tokens": 20}),
+    ],
 )
 def test_two_ranks_give_the_gradient_and_the_statistics_of_one(strategy, split, model):
     policy = {"rewards": "tests.probes.by_length", "max_new_tokens": 9, "reference": model(seed=1)}

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from tests.cases import CASES, STEPS, write_case
-from tests.harness import assert_same_run, cli_job, load, read_rows, run_cli
+from tests.harness import assert_same_run, cli_job, load, read_rows, run_cli, slow
 
 
 def interrupt_and_resume(config, strategy, *flags, kill=True):
@@ -24,17 +24,21 @@ def interrupt_and_resume(config, strategy, *flags, kill=True):
     assert [row["step"] for row in read_rows("broken/metrics.jsonl")] == list(range(STEPS + 1))
 
 
-# Two ranks are slow. These have no module, actor or callback that another case does not take to two ranks.
+# Two ranks are slow. Each module, actor and callback still meets FSDP in some case, and DDP in these.
 _COVERED = {"ppo-causal", "ppo-critic", "scst-seq2seq"}
+_QUICK = {
+    "single": CASES,
+    "fsdp": CASES.keys() - _COVERED,
+    "ddp": {"ppo-lora", "grpo-steered", "dpo", "reward-encoder"},
+}
 
 
 @pytest.mark.parametrize(
     ("case", "strategy"),
     [
-        (case, each)
+        (pytest.param if case in quick else slow)(case, each)
         for case in CASES
-        for each in ("single", "ddp", "fsdp")
-        if each == "single" or case not in _COVERED
+        for each, quick in _QUICK.items()
     ],
 )
 def test_resume_is_exact(case, strategy, model):
@@ -57,7 +61,7 @@ def test_resume_is_exact(case, strategy, model):
 
 @pytest.mark.parametrize(
     ("strategy", "precision"),
-    [("single", "bf16-mixed"), ("ddp", "bf16-true"), ("fsdp", "bf16-true"), ("fsdp", "bf16-mixed")],
+    [("single", "bf16-mixed"), slow("ddp", "bf16-true"), slow("fsdp", "bf16-true"), ("fsdp", "bf16-mixed")],
 )
 def test_resume_is_exact_in_16_bits_with_gradient_checkpointing(strategy, precision, model):
     flags = ["--trainer.precision", precision, "--model.gradient_checkpointing", "true"]

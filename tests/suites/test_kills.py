@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.cases import write_case
-from tests.harness import assert_same_run, cli_job
+from tests.harness import assert_same_run, cli_job, slow
 
 KILLS = int(os.environ.get("LIT_RLHF_KILLS", "2"))
 
@@ -19,7 +19,7 @@ def wait_for(path, job):
 
 
 @pytest.mark.timeout(120 + 60 * KILLS)
-@pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["single", slow("ddp"), "fsdp"])
 def test_a_run_killed_at_any_moment_ends_as_the_unbroken_one(strategy, model):
     fit = ["fit", "--config", write_case("ppo-causal", model), "--ckpt_path", "auto"]
     job = cli_job(strategy, *fit, "--run_dir", "whole")

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from lit_rlhf import PPOPolicy, UserError
 from tests import probes, tiny
 from tests.cases import write_case
-from tests.harness import Job, assert_same_run, cli_main, load, read_rows, run_cli
+from tests.harness import Job, assert_same_run, cli_main, load, read_rows, run_cli, slow
 
 # A large epsilon keeps Adam from blowing rounding noise up into whole steps.
 FIT = ["fit", "--config", "toy.yaml", "--model.rewards", "tests.probes.by_length", "--keep_every", 2]
@@ -58,7 +58,7 @@ def test_one_device_writes_a_file_and_each_rank_its_own_shards():
 
 @pytest.mark.parametrize(
     ("before", "after", "strategy"),
-    [(4, 2, "fsdp"), (4, 1, "auto"), (2, 4, "fsdp"), (1, 4, "fsdp"), (4, 2, "ddp")],
+    [(4, 2, "fsdp"), (4, 1, "auto"), slow(2, 4, "fsdp"), (1, 4, "fsdp"), slow(4, 2, "ddp")],
 )
 def test_a_run_resumes_on_other_hardware(before, after, strategy):
     on(after, "--run_dir", "moved", "--ckpt_path", f"on{before}/step_2.ckpt", strategy=strategy).succeed()
