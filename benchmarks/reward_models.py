@@ -48,12 +48,19 @@ class LabelledSet:
     file: str
     columns: str = "{}"
     reads: str = "pair"
+    mismatched: bool = False
 
 
 _VERDICTS = "values: {1: first, 2: second, 0: tie}"
 SETS = {
     "pair": LabelledSet(
         "PAIR", "pair/topic_clean_umich.csv", "{prompt: 0, ranked: [[1, 2], 3, [4, 5, 6, 7, 8]]}"
+    ),
+    "mismatched": LabelledSet(
+        "PAIR, mismatched",
+        "pair/topic_clean_umich.csv",
+        "{prompt: 0, chosen: 1, rejected: 4}",
+        mismatched=True,
     ),
     "pandalm": LabelledSet(
         "PandaLM",
@@ -135,6 +142,15 @@ def split(labels: Sequence[Row], tuning: bool) -> list[list[Row]]:
     val = prompts[test_end:val_end]
     parts = map(set, (prompts[val_end:], val, val if tuning else prompts[:test_end]))
     return [[label for label in labels if prompt_of(label) in part] for part in parts]
+
+
+def mismatched(labels: list[Row]) -> list[Row]:
+    """Each best response against the next prompt's. Each wins once and loses once, so only the prompt can tell."""
+    best = [label["responses"][label["best"]] for label in labels]
+    return [
+        {"prompt": label["prompt"], "responses": [own, other], "best": 0}
+        for label, own, other in zip(labels, best, [*best[1:], best[0]], strict=True)
+    ]
 
 
 def limited(labels: list[Row], limit: int | None) -> list[Row]:
@@ -236,6 +252,7 @@ def main() -> None:
     for name in options.sets:
         labelled = SETS[name]
         parts = split(read_labels(options.data, labelled), options.tuning)
+        parts = list(map(mismatched, parts)) if labelled.mismatched else parts
         reads = [f"--model.reads={labelled.reads}"]
         trials[name] = our_trial(options, name, parts, reads + flags, options.seeds)
     compared = trials_beside_trl(options) if options.trl_seeds else ()

@@ -1,22 +1,29 @@
-"""Keep freed memory in the process."""
+"""What glibc does with freed memory."""
 
 import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def _tune(settings: dict[int, int]) -> None:
+    """Does nothing with another C library, or when the user has tuned glibc through its own variables."""
+    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"} & set(
+        os.environ
+    ):
+        for name, value in settings.items():
+            ctypes.CDLL(None).mallopt(name, value)
 
 
 def keep_freed_memory() -> None:
-    """Stop glibc from mapping and unmapping each large tensor, which costs a page fault per 4 kB on each use.
+    """Stop glibc from mapping and unmapping each large tensor, which costs a page fault per 4 kB on each use."""
+    _tune({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1})
 
-    Does nothing with another C library, or when the user has tuned glibc through its own variables.
-    """
-    if platform.libc_ver()[0] != "glibc" or {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+def unmap_freed_memory() -> None:
+    """The opposite. Gathering weights for every token would fragment the heap, to several times the model."""
+    _tune({_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**20})
 
 
 def release_freed_memory() -> None:

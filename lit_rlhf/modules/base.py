@@ -28,7 +28,7 @@ from lit_rlhf.common import (
 )
 from lit_rlhf.common.secrets import hidden, holds_placeholder, revealed, scrub_command_line
 from lit_rlhf.common.seeding import run_seed, seed_globals
-from lit_rlhf.fast.allocator import keep_freed_memory
+from lit_rlhf.fast.allocator import keep_freed_memory, unmap_freed_memory
 from lit_rlhf.fast.attention import avoid_cudnn_attention
 from lit_rlhf.fast.recomputing import checkpoint_blocks
 from lit_rlhf.fast.switch import FastPaths
@@ -367,7 +367,9 @@ class TuningModule(LightningModule, ABC):
         """Load the networks, once. A Trainer does this by itself."""
         if self._built:
             return
-        if self.sources.fast_paths.enabled:
+        if self.sharded_generation:
+            unmap_freed_memory()
+        elif self.sources.fast_paths.enabled:
             keep_freed_memory()
         self._build(open_part or self._open, self.dtypes.loaded)
         self._built, self.collector.actor = True, getattr(self, "actor", None)

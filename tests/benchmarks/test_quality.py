@@ -118,6 +118,14 @@ def test_repeating_a_prompts_labels_does_not_narrow_the_interval():
     assert estimate(labels, agreement(labels, lengths(labels))) == pytest.approx((0.5, 0.4, 0.6), abs=0.011)
 
 
+def test_in_a_mismatched_set_each_response_wins_and_loses_once():
+    labels = [{"prompt": name, "responses": ["bad", name.upper()], "best": 1} for name in "abc"]
+    found = [
+        (label["prompt"], *label["responses"], label["best"]) for label in reward_models.mismatched(labels)
+    ]
+    assert found == [("a", "A", "B", 0), ("b", "B", "C", 0), ("c", "C", "A", 0)]
+
+
 def test_tuning_sees_no_test_prompt():
     labels = [pair(f"{n}{space}") for n in range(20) for space in ("", " ")]
     (train, val, test), tuning = (reward_models.split(labels, tuning) for tuning in (False, True))
