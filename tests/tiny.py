@@ -7,7 +7,6 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers, processors
 from tokenizers.models import WordLevel
 
-from lit_rlhf.fast.switch import FastPaths
 from lit_rlhf.models.loading.quantization import import_bitsandbytes
 
 SPECIALS = ["<pad>", "<s>", "</s>", "<unk>"]
@@ -106,13 +105,6 @@ def make_model(kind, auto_class=None, seed=0, **overrides):
         .from_config(config)
         .eval()
     )
-
-
-def ready_model(kind, auto_class=None, **overrides):
-    """As our loader would hand it to an actor or a scorer."""
-    model = make_model(kind, auto_class, **overrides)
-    model.fast_paths = FastPaths()
-    return model
 
 
 def save_model(folder, kind, auto_class=None, seed=0, tokenizer=None, **overrides):

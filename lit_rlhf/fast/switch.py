@@ -34,8 +34,14 @@ class FastPaths:
             log.log(level, message)
 
 
+def _switch_of(model: Any) -> FastPaths:
+    if not hasattr(model, "fast_paths"):  # it did not come through our loader
+        model.fast_paths = FastPaths()
+    return model.fast_paths
+
+
 def is_enabled(model: Any) -> bool:
-    return model.fast_paths.enabled
+    return _switch_of(model).enabled
 
 
 def takes(model: Any, path: str, check: Callable[[], None]) -> bool:
@@ -48,7 +54,7 @@ def fits(model: Any, path: str, check: Callable[[], None]) -> bool:
     try:
         check()
     except Unfit as reason:
-        model.fast_paths.say_once(f"{type(model).__name__} runs without {path}: {reason}.")
+        _switch_of(model).say_once(f"{type(model).__name__} runs without {path}: {reason}.")
         return False
     return True
 

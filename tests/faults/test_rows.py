@@ -116,7 +116,7 @@ def characters_read(tokenizer, work):
 
 @cache
 def chat_actor(**settings):
-    model = tiny.ready_model("llama", **tiny.CHAT_SIZES)
+    model = tiny.make_model("llama", **tiny.CHAT_SIZES)
     return CausalActor(model, tiny.chat_tokenizer(), ActorSettings(**{"max_prompt_tokens": 20} | settings))
 
 
@@ -132,9 +132,9 @@ def test_a_9_mb_prompt_is_never_tokenised_whole(side):
 
     tokenizer, head = tiny.make_tokenizer("<s> $A </s>"), "AutoModelForSequenceClassification"
     selector = SelectorActor(
-        tiny.ready_model("bert", "AutoModelForTokenClassification"), tokenizer, ActorSettings(truncate=side)
+        tiny.make_model("bert", "AutoModelForTokenClassification"), tokenizer, ActorSettings(truncate=side)
     )
-    scorer = Scorer(tiny.ready_model("bert", head), tokenizer, ScorerSettings())
+    scorer = Scorer(tiny.make_model("bert", head), tokenizer, ScorerSettings())
     for encode in (lambda: selector.encode(text), lambda: scorer.encode(text, [text])[0]):
         encoded, read = characters_read(tokenizer, encode)
         assert len(encoded.ids) == 64 and read < 1e6

@@ -126,7 +126,7 @@ def save_model(folder, template, **overrides):
 
 def actor_for(template, tags=TAGS, **settings):
     tokenizer = byte_tokenizer(TEMPLATES.get(template, template), tags)
-    model = tiny.ready_model("llama", vocab_size=len(tokenizer), max_position_embeddings=16384)
+    model = tiny.make_model("llama", vocab_size=len(tokenizer), max_position_embeddings=16384)
     return CausalActor(
         model, tokenizer, ActorSettings(**{"max_prompt_tokens": 8192, "max_new_tokens": 512} | settings)
     )

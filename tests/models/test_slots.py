@@ -106,7 +106,7 @@ def test_the_common_families_take_every_fast_path(kind, lora, model, monkeypatch
 
 
 def test_a_layer_that_computes_something_else_is_left_alone():
-    model = tiny.ready_model("llama")
+    model = tiny.make_model("llama")
     layer = model.model.layers[0]
 
     class Clamped(type(layer.mlp)):
