@@ -10,7 +10,7 @@ val_every: 20
 save_every: 100
 
 model:
-  pretrained: sentence-transformers/all-MiniLM-L6-v2 # any encoder or decoder
+  pretrained: cross-encoder/ms-marco-MiniLM-L6-v2 # any encoder or decoder; this one has learned to read a prompt
   max_length: 256 # tokens of prompt and response together; the prompt is cut first
   lr: 1.0e-4
   schedule: linear
