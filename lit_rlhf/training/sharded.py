@@ -44,7 +44,7 @@ def write_sharded(checkpoint: dict[str, Any], path: Path, ranks: Ranks) -> None:
             "free some space and start again."
         ) from error
     # What `save` returns lacks the places in torch 2.11.
-    metadata = ranks.on_first(dcp.FileSystemReader(draft / name).read_metadata)
+    metadata: Any = ranks.on_first(dcp.FileSystemReader(draft / name).read_metadata)
     places = sorted(metadata.storage_data.items(), key=lambda item: (item[1].relative_path, item[1].offset))
 
     def checksums() -> list[int]:
