@@ -1,0 +1,129 @@
+"""GRPO and DPO beside TRL's, with the same model, rows and settings: the held-out result by step and by second."""
+
+import argparse
+import json
+import random
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.command_line import benchmark_parser, data_file, folder_for, read_rows
+from benchmarks.console import machine, table
+from benchmarks.curves.task import BATCH, Row, Run, pair, problem
+from benchmarks.dynaopt import read_pair
+from benchmarks.jobs import ROOT, Job, run_jobs
+from benchmarks.learning.curves import Curve, first_at
+from benchmarks.seeds import interval, plus_minus
+from benchmarks.trl_environments import TRL, trl_python
+from benchmarks.trl_settings import TUNED_ALLOCATOR
+from benchmarks.workers import RESULT, worker_job
+
+SIDES = {"ours": "lit-rlhf", "theirs": f"TRL {TRL}"}
+# method: (what is measured, the value that counts as a result)
+MEASURES = {"grpo": ("Reward", 0.7), "dpo": ("Accuracy", 0.85)}
+Curves = Mapping[tuple[str, str], Sequence[Curve]]  # by method and side, one for each seed
+
+
+def rows_of(method: str, data: Path) -> tuple[list[Row], list[Row]]:
+    """To train on, and held out."""
+    draw = random.Random(0)
+    if method == "grpo":
+        rows = list(map(problem, read_rows(ROOT / "lit_rlhf/data/shipped/word_problems.jsonl")))
+        draw.shuffle(rows)
+        return rows[100:], rows[:100]
+
+    def one_pair(ranking: Row) -> Row:
+        ranked = list(zip(ranking["responses"], ranking["ranks"], strict=True))
+        best, others = ([text for text, rank in ranked if (rank == 0) == top] for top in (True, False))
+        return pair(ranking["prompt"], draw.choice(best), draw.choice(others))
+
+    splits = read_pair(data_file(data, "pair/topic_clean_umich.csv"))
+    return list(map(one_pair, splits["train"])), list(map(one_pair, splits["test"]))
+
+
+def job_of(options: argparse.Namespace, method: str, side: str, seed: int) -> Job:
+    (rows, held_out), size = rows_of(method, options.data), BATCH[method]
+    drawn = random.Random(seed).sample(rows, min(options.steps, len(rows) // size) * size)
+    batches = (
+        sorted(drawn[at : at + size], key=lambda row: len(str(row))) for at in range(0, len(drawn), size)
+    )
+    train = [row for batch in batches for row in batch]
+    request = asdict(Run(method, seed, options.steps, options.val_every, train, held_out))
+    folder = folder_for(options.output, f"{method}-{side}-seed{seed}", request)
+    environment = (trl_python(), TUNED_ALLOCATOR) if side == "theirs" else ()
+    return worker_job(folder, f"benchmarks.curves.{side}", request, *environment)
+
+
+def mean_curve(curves: Sequence[Curve]) -> Curve:
+    return [
+        {name: fmean(each[name] for each in points) for name in points[0]}
+        for points in zip(*curves, strict=True)
+    ]
+
+
+def report(method: str, ours: Sequence[Curve], theirs: Sequence[Curve]) -> str:
+    measure, target = MEASURES[method]
+    rows = []
+    for place, point in enumerate(ours[0]):
+        own, other = ([curve[place]["value"] for curve in side] for side in (ours, theirs))
+        seconds = (f"{mean_curve(side)[place]['seconds']:.0f}" for side in (ours, theirs))
+        gap = interval([a - b for a, b in zip(own, other, strict=True)])
+        rows.append([point["step"], plus_minus(own), plus_minus(other), gap, *seconds])
+    header = [f"{method.upper()}, step", *(f"{measure}: {name}" for name in SIDES.values()), "Difference"]
+    text = table([*header, *(f"Seconds: {name}" for name in SIDES.values())], rows)
+    own_time, other_time = (first_at(mean_curve(side), "value", target, "seconds") for side in (ours, theirs))
+    if own_time is None or other_time is None:
+        return f"{text}\nOne side's mean did not reach {target}."
+    share = f"{own_time / other_time:.2f} of TRL's time"
+    return f"{text}\nThe mean reaches {target} in {own_time:.0f} s against {other_time:.0f}: {share}."
+
+
+def plot(curves: Curves, methods: Sequence[str], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((9, 2.9 * len(methods)), layout="constrained")
+    for method, row in zip(
+        methods, figure.subplots(len(methods), 2, sharey="row", squeeze=False), strict=True
+    ):
+        for (axes, x), (side, name) in product(zip(row, ("step", "seconds"), strict=True), SIDES.items()):
+            style = {"color": "C0"} if side == "ours" else {"color": "C1", "linestyle": "--"}
+            for curve in curves[method, side]:
+                axes.plot(*([point[key] for point in curve] for key in (x, "value")), alpha=0.25, **style)
+            mean = mean_curve(curves[method, side])
+            axes.plot(
+                *([point[key] for point in mean] for key in (x, "value")), marker=".", label=name, **style
+            )
+            axes.set_xlabel("Step" if x == "step" else "Seconds from launch")
+        row[0].set_ylabel(f"{method.upper()}: held-out {MEASURES[method][0].lower()}")
+        row[0].legend()
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = benchmark_parser("beside_trl", __doc__)
+    parser.add_argument("--methods", nargs="+", choices=MEASURES, default=list(MEASURES), help="to compare")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run of each side for each")
+    parser.add_argument("--steps", type=int, default=12, help="of each run")
+    parser.add_argument("--val_every", type=int, default=3, help="steps between two points of a curve")
+    options = parser.parse_args()
+    jobs = {
+        (method, side): [job_of(options, method, side, seed) for seed in options.seeds]
+        for side, method in product(reversed(SIDES), options.methods)  # the longest first
+    }
+    run_jobs([job for runs in jobs.values() for job in runs], options.jobs)
+    curves = {
+        key: [json.loads((job.folder / RESULT).read_text()) for job in runs] for key, runs in jobs.items()
+    }
+    for method in options.methods:
+        print(report(method, curves[method, "ours"], curves[method, "theirs"]))
+    plot(curves, options.methods, picture := options.output / "curves.png")
+    print(f"\n{machine(1)}. Seeds {options.seeds}. The plot is {picture}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,151 @@
+"""Each steering callback beside a run without it, on a task with the trouble that it exists for.
+
+A small word selector shortens news sentences, so that there is time for many paired seeds.
+"""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks.command_line import benchmark_parser, data_file, folder_for, read_rows
+from benchmarks.console import add_settings, machine, table
+from benchmarks.jobs import run_jobs
+from benchmarks.learning.curves import Curve, at_kl
+from benchmarks.seeds import interval
+from benchmarks.workers import RESULT, serve, worker_job
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+_OVERLAP = {"reward": "rouge", "column": "summaries", "variant": "rouge2", "stem": False}
+_LENGTH = {"reward": "length", "target": 8, "sigma": 2}
+
+
+@dataclass(frozen=True)
+class Task:
+    trouble: str
+    options: dict[str, Any]  # of the module
+    callback: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+TASKS = {
+    "bandit": Task(
+        "Rewards of unequal difficulty",
+        {"rewards": [_OVERLAP, _LENGTH], "lr": 1e-4},
+        "BanditRewardWeights",
+        {"every": 2, "val_limit": 16, "gamma": 0.2},
+    ),
+    "thermostat": Task(
+        "Collapsing diversity", {"rewards": [_OVERLAP], "lr": 3e-4}, "Thermostat", {"max_temperature": 4}
+    ),
+    "revert": Task(
+        "A run that diverges", {"rewards": [_OVERLAP], "lr": 6e-4}, "RevertToBest", {"lr_factor": 0.5}
+    ),
+}
+
+
+def train(request: dict[str, Any], seed: int) -> Curve:
+    """Greedy selections are scored at each validation, on rows that no callback sees."""
+    from lightning import Callback, seed_everything
+
+    from benchmarks.trainer import bare_trainer
+    from lit_rlhf import PromptDataModule, SCSTPolicy, callbacks
+
+    points, diversity = [], []
+
+    class Scoring(Callback):
+        def on_report(self, trainer: Any, module: Any, report: Any) -> None:
+            diversity.append(report.metrics.get("train/diversity", 1.0))
+            if report.step % request["val_every"] == 0:
+                scored = module.evaluate("test").metrics
+                validated = module.evaluate("val").metrics["score"]
+                points.append({**scored, "val": validated, "diversity": fmean(diversity)})
+                diversity.clear()
+
+    seed_everything(seed, verbose=False)
+    shared = {
+        "num_samples": 8,
+        "mix": "mean",
+        "kl_coef": 0,
+        "reference": True,
+        "val_every": request["val_every"],
+    }
+    module = SCSTPolicy(MODEL, **shared | request["options"])
+    rows = request["rows"]
+    data = PromptDataModule(rows["train"], val_path=rows["val"], test_path=rows["scored"], batch_size=4)
+    steering = [getattr(callbacks, name)(**arguments) for name, arguments in request["callbacks"]]
+    bare_trainer(request["steps"], [*steering, Scoring()]).fit(module, data)
+    return points
+
+
+def gains(steered: Curve, plain: Curve) -> dict[str, float]:
+    """In reward: at the last step, at each run's best validation, and at the highest KL that both runs reach."""
+    best = [max(curve, key=lambda point: point["val"])["reward"] for curve in (steered, plain)]
+    level = min(max(point["kl"] for point in curve) for curve in (steered, plain))
+    own, other = (at_kl(curve, level) or 0.0 for curve in (steered, plain))
+    return {
+        "At the end": steered[-1]["reward"] - plain[-1]["reward"],
+        "At the best validation": best[0] - best[1],
+        "At equal KL": own - other,
+    }
+
+
+def row_of(task: Task, steered: Sequence[Curve], plain: Sequence[Curve]) -> dict[str, str]:
+    def ends(name: str, digits: int) -> str:
+        return ", ".join(
+            f"{fmean(curve[-1][name] for curve in side):.{digits}f}" for side in (plain, steered)
+        )
+
+    paired = [gains(*runs) for runs in zip(steered, plain, strict=True)]
+    return {
+        "Trouble": task.trouble,
+        "Callback": task.callback,
+        "Reward: without, with": ends("reward", 3),
+        "KL": ends("kl", 1),
+        "Diversity": ends("diversity", 2),
+        **{name: interval([each[name] for each in paired]) for name in paired[0]},
+    }
+
+
+def main() -> None:
+    parser = benchmark_parser("steering", __doc__)
+    add = parser.add_argument
+    add("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="to run")
+    add("--seeds", type=int, nargs="+", default=list(range(8)), help="a pair of runs for each")
+    add("--steps", type=int, default=120, help="of 4 sentences × 8 samples")
+    add("--val_every", type=int, default=15, help="steps between validations")
+    add("--tuning", action="store_true", help="score on rows of the validation file, not of the test file")
+    add_settings(parser, "--options", "of the module, for every task")
+    options = parser.parse_args()
+    valid = read_rows(data_file(options.data, "google_compression_valid/google_valid.jsonl"))
+    scored = valid[-100:]
+    if not options.tuning:
+        scored = read_rows(data_file(options.data, "google_compression_test/google.jsonl"))[:100]
+    rows = {"train": valid[:868], "val": valid[868:900], "scored": scored}
+    jobs = {}
+    for name in options.tasks:
+        task = TASKS[name]
+        for arm, steering in (("steered", [(task.callback, task.arguments)]), ("plain", [])):
+            request = {"options": task.options | dict(options.options), "callbacks": steering, "rows": rows}
+            request |= {key: getattr(options, key) for key in ("seeds", "steps", "val_every")}
+            folder = folder_for(options.output, f"{name}-{arm}", request)
+            jobs[name, arm] = worker_job(folder, "benchmarks.steering", request)
+    run_jobs(jobs.values(), options.jobs)
+    curves = {key: json.loads((job.folder / RESULT).read_text()) for key, job in jobs.items()}
+    lines = [row_of(TASKS[name], curves[name, "steered"], curves[name, "plain"]) for name in options.tasks]
+    print(table(list(lines[0]), (list(line.values()) for line in lines)))
+    print(
+        f"{machine(1)}. The last three columns are gains in reward, with 95% intervals over seeds {options.seeds}."
+    )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2 and Path(sys.argv[1], "request.json").exists():
+        serve(lambda request: [train(request, seed) for seed in request["seeds"]])
+    else:
+        main()
