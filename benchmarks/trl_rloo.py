@@ -19,7 +19,6 @@ from benchmarks.learning.task import Run, Task, load_task, recipe
 from benchmarks.trl_environments import trl_python
 from benchmarks.workers import call, serve
 
-_PROMPTS, _K = 8, 4
 _OPTIONS = ("lr", "betas", "eps", "weight_decay", "amsgrad")
 
 
@@ -105,8 +104,13 @@ def ours(run: Run, sampled: int) -> tuple[dict[str, Any], list[list[list[int]]]]
                 samples.extend((list(prompt.ids), ids) for prompt, ids in zip(prompts, written, strict=True))
 
     reward = {"reward": "classifier", "model": task.classifier, "label": task.label, "reads": "joined"}
-    options = {"max_new_tokens": task.new_tokens, "num_samples": _K, "lr": run.lr, "kl_coef": run.kl_coef}
-    data = PromptDataModule(task.train, batch_size=_PROMPTS, val_size=0, shuffle=False)
+    options = {
+        "max_new_tokens": task.new_tokens,
+        "num_samples": run.samples,
+        "lr": run.lr,
+        "kl_coef": run.kl_coef,
+    }
+    data = PromptDataModule(task.train, batch_size=run.responses // run.samples, val_size=0, shuffle=False)
     with register_optimizer_step_post_hook(notes.after_update):
         bare_trainer(run.steps, [Watching()]).fit(Noting(task.model, rewards=reward, **options), data)
     return notes.result(task, samples), rollouts

@@ -5,13 +5,12 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_VARIABLES = {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"}
 
 
 def _tune(settings: dict[int, int]) -> None:
     """Does nothing with another C library, or when the user has tuned glibc through its own variables."""
-    if platform.libc_ver()[0] == "glibc" and not {"MALLOC_MMAP_MAX_", "MALLOC_TRIM_THRESHOLD_"} & set(
-        os.environ
-    ):
+    if platform.libc_ver()[0] == "glibc" and _VARIABLES.isdisjoint(os.environ):
         for name, value in settings.items():
             ctypes.CDLL(None).mallopt(name, value)
 

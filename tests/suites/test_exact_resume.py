@@ -24,11 +24,10 @@ def interrupt_and_resume(config, strategy, *flags, kill=True):
     assert [row["step"] for row in read_rows("broken/metrics.jsonl")] == list(range(STEPS + 1))
 
 
-# Two ranks are slow. Each module, actor and callback still meets FSDP in some case, and DDP in these.
-_COVERED = {"ppo-causal", "ppo-critic", "scst-seq2seq"}
+# Two ranks are slow. Each module, actor and callback meets FSDP in one of these, and the other cases need -m slow.
 _QUICK = {
     "single": CASES,
-    "fsdp": CASES.keys() - _COVERED,
+    "fsdp": CASES.keys() - {"ppo-causal", "ppo-critic", "scst-seq2seq"},
     "ddp": {"ppo-lora", "grpo-steered", "dpo", "reward-encoder"},
 }
 
