@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import yaml
@@ -92,7 +93,14 @@ SETS = {
 }
 COMPARED = "pandalm"
 TEST_SHARE, VAL_SHARE = 0.2, 0.1
-BACKBONE, MAX_LENGTH, LR, BATCH = "sentence-transformers/all-MiniLM-L6-v2", 128, 1e-4, 8  # beside TRL
+# flag: (the option of `fit` that it sets, its value beside TRL unless it is given)
+SHORTHANDS = {
+    "backbone": ("model.pretrained", "sentence-transformers/all-MiniLM-L6-v2"),
+    "max_length": ("model.max_length", 128),
+    "lr": ("model.lr", 1e-4),
+    "batch_size": ("data.batch_size", 8),
+    "epochs": ("trainer.max_epochs", 1),
+}
 
 
 @dataclass(frozen=True)
@@ -122,8 +130,14 @@ def parse_options() -> tuple[argparse.Namespace, list[str]]:
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run on each set for each")
     add("--trl_seeds", type=int, nargs="*", default=[0, 1, 2], help="a run of ours and of TRL for each")
     add("--tuning", action="store_true", help="score on the validation prompts, not the test prompts")
+    for name, (option, value) in SHORTHANDS.items():
+        add(f"--{name}", type=type(value), default=argparse.SUPPRESS, help=f"sets {option}, also beside TRL")
     add("--limit", type=int, help="use only so many training and held-out labels of a set, for a quick try")
     return parser.parse_known_args()
+
+
+def fit_flags(given: dict[str, Any]) -> list[str]:
+    return [f"--{option}={given[name]}" for name, (option, _) in SHORTHANDS.items() if name in given]
 
 
 def read_labels(data: Path, labelled: LabelledSet) -> list[Row]:
@@ -179,19 +193,19 @@ def trials_beside_trl(options: argparse.Namespace) -> tuple[Trial, Trial]:
     """Both read the same tokens. TRL drops a long pair where we would cut it, so neither is given any."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(BACKBONE)
+    both = {name: getattr(options, name, value) for name, (_, value) in SHORTHANDS.items()}
+    tokenizer = AutoTokenizer.from_pretrained(both["backbone"])
 
     def fits(label: Row) -> bool:
         texts = [label["prompt"] + response for response in label["responses"]]
         first, second = tokenizer(texts, verbose=False)["input_ids"]
-        return first != second and max(len(first), len(second)) <= MAX_LENGTH
+        return first != second and max(len(first), len(second)) <= both["max_length"]
 
     train, _, test = (
         list(filter(fits, (label | {"prompt": label["prompt"] + "\n\n"} for label in part)))
         for part in split(read_labels(options.data, SETS[COMPARED]), options.tuning)
     )
-    flags = [f"--model.pretrained={BACKBONE}", f"--model.max_length={MAX_LENGTH}", f"--model.lr={LR}"]
-    flags += [f"--data.batch_size={BATCH}", "--model.reads=joined", "--trainer.max_epochs=1"]
+    flags = [*fit_flags(both), "--model.reads=joined"]
     ours = our_trial(options, f"{COMPARED}_beside_trl", (train, [], test), flags, options.trl_seeds)
     folder, jobs = ours.jobs[0].folder.parent, []
     for seed in options.trl_seeds:
@@ -200,11 +214,11 @@ def trials_beside_trl(options: argparse.Namespace) -> tuple[Trial, Trial]:
             "folder": str(run),
             "train": str(folder / "train.jsonl"),
             "test": str(folder / "held_out.jsonl"),
-            "backbone": BACKBONE,
-            "max_length": MAX_LENGTH,
-            "learning_rate": LR,
-            "per_device_train_batch_size": BATCH,
-            "num_train_epochs": 1,
+            "backbone": both["backbone"],
+            "max_length": both["max_length"],
+            "learning_rate": both["lr"],
+            "per_device_train_batch_size": both["batch_size"],
+            "num_train_epochs": both["epochs"],
             "seed": seed,
         }
         jobs.append(Job(run, [trl_python(), ROOT / "benchmarks/trl_reward_trainer.py", json.dumps(settings)]))
@@ -248,7 +262,7 @@ def trl_table(ours: Trial, theirs: Trial) -> str:
 
 def main() -> None:
     options, flags = parse_options()
-    trials = {}
+    flags, trials = fit_flags(vars(options)) + flags, {}
     for name in options.sets:
         labelled = SETS[name]
         parts = split(read_labels(options.data, labelled), options.tuning)
