@@ -1,6 +1,7 @@
 """Each steering callback beside a run without it, on a task with the trouble that it exists for.
 
-A small word selector shortens news sentences, so that there is time for many paired seeds.
+A word selector shortens news sentences, for ROUGE-2 against the reference, which is hard, and for a length of 8 words,
+which is easy. It is MiniLM's first two layers with frozen embeddings, so that there is time for many paired seeds.
 """
 
 import json
@@ -16,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from benchmarks.command_line import benchmark_parser, data_file, folder_for, read_rows
 from benchmarks.console import add_settings, machine, table
 from benchmarks.jobs import run_jobs
-from benchmarks.learning.curves import Curve, at_kl
+from benchmarks.learning.curves import Curve, leads
 from benchmarks.seeds import interval
 from benchmarks.workers import RESULT, serve, worker_job
 
@@ -36,15 +37,16 @@ class Task:
 TASKS = {
     "bandit": Task(
         "Rewards of unequal difficulty",
-        {"rewards": [_OVERLAP, _LENGTH], "lr": 1e-4},
+        {"lr": 3e-4},
         "BanditRewardWeights",
         {"every": 2, "val_limit": 16, "gamma": 0.2},
     ),
-    "thermostat": Task(
-        "Collapsing diversity", {"rewards": [_OVERLAP], "lr": 3e-4}, "Thermostat", {"max_temperature": 4}
-    ),
+    "thermostat": Task("Collapsing diversity", {"lr": 1e-3}, "Thermostat", {"max_temperature": 4}),
     "revert": Task(
-        "A run that diverges", {"rewards": [_OVERLAP], "lr": 6e-4}, "RevertToBest", {"lr_factor": 0.5}
+        "A run that diverges as its learning rate rises",
+        {"lr": 5e-3, "warmup_steps": 64},
+        "RevertToBest",
+        {"lr_factor": 0.5},
     ),
 }
 
@@ -52,6 +54,7 @@ TASKS = {
 def train(request: dict[str, Any], seed: int) -> Curve:
     """Greedy selections are scored at each validation, on rows that no callback sees."""
     from lightning import Callback, seed_everything
+    from transformers import AutoModelForTokenClassification
 
     from benchmarks.trainer import bare_trainer
     from lit_rlhf import PromptDataModule, SCSTPolicy, callbacks
@@ -63,7 +66,7 @@ def train(request: dict[str, Any], seed: int) -> Curve:
             diversity.append(report.metrics.get("train/diversity", 1.0))
             if report.step % request["val_every"] == 0:
                 scored = module.evaluate("test").metrics
-                validated = module.evaluate("val").metrics["score"]
+                validated = report.metrics["val/score"]
                 points.append({**scored, "val": validated, "diversity": fmean(diversity)})
                 diversity.clear()
 
@@ -75,7 +78,9 @@ def train(request: dict[str, Any], seed: int) -> Curve:
         "reference": True,
         "val_every": request["val_every"],
     }
-    module = SCSTPolicy(MODEL, **shared | request["options"])
+    model = AutoModelForTokenClassification.from_pretrained(MODEL, num_hidden_layers=2)
+    model.base_model.embeddings.requires_grad_(False)
+    module = SCSTPolicy(model, rewards=[_OVERLAP, _LENGTH], **shared | request["options"])
     rows = request["rows"]
     data = PromptDataModule(rows["train"], val_path=rows["val"], test_path=rows["scored"], batch_size=4)
     steering = [getattr(callbacks, name)(**arguments) for name, arguments in request["callbacks"]]
@@ -83,15 +88,14 @@ def train(request: dict[str, Any], seed: int) -> Curve:
     return points
 
 
-def gains(steered: Curve, plain: Curve) -> dict[str, float]:
+def gains(steered: Curve, plain: Curve) -> dict[str, list[float]]:
     """In reward: at the last step, at each run's best validation, and at the highest KL that both runs reach."""
     best = [max(curve, key=lambda point: point["val"])["reward"] for curve in (steered, plain)]
     level = min(max(point["kl"] for point in curve) for curve in (steered, plain))
-    own, other = (at_kl(curve, level) or 0.0 for curve in (steered, plain))
     return {
-        "At the end": steered[-1]["reward"] - plain[-1]["reward"],
-        "At the best validation": best[0] - best[1],
-        "At equal KL": own - other,
+        "At the end": [steered[-1]["reward"] - plain[-1]["reward"]],
+        "At the best validation": [best[0] - best[1]],
+        "At equal KL": leads(steered, plain, [level]),  # none, if a run never moves
     }
 
 
@@ -108,7 +112,7 @@ def row_of(task: Task, steered: Sequence[Curve], plain: Sequence[Curve]) -> dict
         "Reward: without, with": ends("reward", 3),
         "KL": ends("kl", 1),
         "Diversity": ends("diversity", 2),
-        **{name: interval([each[name] for each in paired]) for name in paired[0]},
+        **{name: interval([gain for each in paired for gain in each[name]]) for name in paired[0]},
     }
 
 
@@ -117,8 +121,8 @@ def main() -> None:
     add = parser.add_argument
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS), help="to run")
     add("--seeds", type=int, nargs="+", default=list(range(8)), help="a pair of runs for each")
-    add("--steps", type=int, default=120, help="of 4 sentences × 8 samples")
-    add("--val_every", type=int, default=15, help="steps between validations")
+    add("--steps", type=int, default=64, help="of 4 sentences × 8 samples")
+    add("--val_every", type=int, default=8, help="steps between validations")
     add("--tuning", action="store_true", help="score on rows of the validation file, not of the test file")
     add_settings(parser, "--options", "of the module, for every task")
     options = parser.parse_args()
