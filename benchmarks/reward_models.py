@@ -205,7 +205,7 @@ def trials_beside_trl(options: argparse.Namespace) -> tuple[Trial, Trial]:
         list(filter(fits, (label | {"prompt": label["prompt"] + "\n\n"} for label in part)))
         for part in split(read_labels(options.data, SETS[COMPARED]), options.tuning)
     )
-    flags = [*fit_flags(both), "--model.reads=joined"]
+    flags = [*fit_flags(both), "--model.reads=joined", "--model.min_steps=0"]
     ours = our_trial(options, f"{COMPARED}_beside_trl", (train, [], test), flags, options.trl_seeds)
     folder, jobs = ours.jobs[0].folder.parent, []
     for seed in options.trl_seeds:

@@ -14,6 +14,7 @@ model:
   max_length: 256 # tokens of prompt and response together; the prompt is cut first
   lr: 1.0e-4
   schedule: linear
+  min_steps: 100 # a few hundred labels need several epochs
   # The finished reward has mean 0 and deviation 1 on the labels' own responses. To scale it to
   # the policy that it will tune, name that policy:
   # normalize_policy: distilbert/distilgpt2
@@ -25,4 +26,4 @@ data:
   val_size: 0.15 # share of the prompts held out
 
 trainer:
-  max_epochs: 1 # more passes soon overfit a small set of labels
+  max_epochs: 1 # more soon overfit

@@ -1,6 +1,7 @@
 """Learning a reward from labels: the Bradley–Terry model and its kin (Ziegler et al. 2019)."""
 
 import heapq
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import torch
 from torch import Tensor
 
-from lit_rlhf.common import Count, as_list, check_options, delegated, require
+from lit_rlhf.common import Count, Whole, as_list, check_options, delegated, require
 from lit_rlhf.common.options import Within
 from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.loading.loaded import Model
@@ -22,6 +23,8 @@ from lit_rlhf.rewards.labels import EncodedLabel, label_metrics, label_scale
 from lit_rlhf.training.memory import Workload
 from lit_rlhf.training.normalizer import Normalizer
 from lit_rlhf.training.optimizers import Schedule
+
+log = logging.getLogger("lit_rlhf")
 
 
 def _on_cpu(rewards: list[Tensor]) -> list[Tensor]:
@@ -53,6 +56,7 @@ class RewardModel(TuningModule):
         *,
         lr: float = 5e-5,
         schedule: Schedule = "linear",
+        min_steps: Whole = 0,
         reads: Reads | None = None,
         max_length: Count | None = None,
         normalize: bool = True,
@@ -68,6 +72,7 @@ class RewardModel(TuningModule):
             pretrained: The starting model: a hub name, an export, a checkpoint, a run's folder or a loaded model.
             lr: The learning rate.
             schedule: How the learning rate moves. linear reaches 0 as the run ends.
+            min_steps: A small set of labels gets more epochs than trainer.max_epochs, until they make this many steps.
             reads: Prompt and response as a `pair` (an encoder's default), `joined` into one text (a decoder's),
                 as a `chat`, or the `response` alone. Conversations use the chat template if there is one.
             max_length: Tokens read of prompt and response together. The prompt is cut first.
@@ -85,12 +90,23 @@ class RewardModel(TuningModule):
             normalize or not (normalize_policy or normalize_check),
             "normalize_policy and normalize_check need normalize.",
         )
-        self.reads, self.max_length = reads, max_length
+        self.min_steps, self.reads, self.max_length = min_steps, reads, max_length
         self.normalize, self.normalize_max_new_tokens = normalize, normalize_max_new_tokens
         self.normalize_policy = None if normalize_policy is None else str(normalize_policy)
         self.normalizer = Normalizer(self.batcher, normalize_samples, normalize_check)
         self.gain, self.bias = 1.0, 0.0
         self._normalized_step: int | None = None
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        progress, epochs = self.progress, -(-self.min_steps // self.steps_per_epoch)
+        if stage == "fit" and 0 < progress.max_epochs < epochs:
+            self.trainer.fit_loop.max_epochs = progress.max_epochs = epochs
+            self._move_to(self.global_step)
+            if self.ranks.rank == 0:
+                log.info(
+                    f"An epoch has {self.steps_per_epoch} steps, so min_steps {self.min_steps} takes {epochs} epochs."
+                )
 
     def training_step(self, batch: Batch, batch_idx: int) -> None:
         labels, counts = self._encode(batch.records)

@@ -109,6 +109,21 @@ def test_each_label_is_used_once_an_epoch_as_the_rate_falls_to_zero(model):
     assert run.series("train/lr") == pytest.approx([6e-4, 5e-4, 4e-4, 3e-4, 2e-4, 1e-4])
 
 
+@pytest.mark.parametrize(
+    ("min_steps", "limits", "steps"),
+    [(7, {"max_epochs": 1}, 9), (3, {"max_epochs": 2}, 6), (7, {"max_epochs": 1, "max_steps": 4}, 4)],
+)
+def test_min_steps_gives_a_small_set_more_epochs(min_steps, limits, steps, model):
+    def run(*callbacks, **options):
+        module = RewardModel(model("bert"), min_steps=min_steps, lr=0.01, normalize=False)
+        data = LabelDataModule(tiny.labels(12), batch_size=4, val_size=0)
+        return fit(module, data, *callbacks, **limits, **options)
+
+    whole = run(kept_in("run", keep_every=1))
+    assert whole.series("train/lr") == pytest.approx([0.01 * (1 - step / steps) for step in range(steps)])
+    assert run(ckpt_path=f"run/step_{steps - 2}.ckpt").series("train/loss") == whole.series("train/loss")[-2:]
+
+
 def test_a_pair_that_truncation_makes_identical_is_dropped_and_counted(model):
     rows = [
         {"prompt": "the", "responses": [" so so so good", " so so so bad"], "best": 0},
