@@ -56,11 +56,8 @@ def main(arguments: list[str]) -> None:
 
 def _read(path: Path) -> tuple[list[Any], list[dict[str, float]], list[str]]:
     """Each test row's prompt and numbers, and the names of those that were estimated."""
-    places = (
-        path,
-        *(folder / runs.TEST_ROWS for folder in (path, *(runs.versions(path) if path.is_dir() else ()))),
-    )
-    file = next(filter(Path.is_file, places), None)
+    folder = runs.newest_with(path, runs.TEST_ROWS)
+    file = folder / runs.TEST_ROWS if folder else path if path.is_file() else None
     if file is None:
         raise UserError(f"{path} holds no {runs.TEST_ROWS}. Run `test` on it first.")
     try:

@@ -4,9 +4,10 @@ import sys
 
 from lit_rlhf.cli.arguments import add_read_options, command_parser, output_path, read_options
 from lit_rlhf.cli.model_flags import add_model_options
-from lit_rlhf.cli.output import require_distinct, write_rows
+from lit_rlhf.cli.output import require_distinct, with_column, write_rows
 from lit_rlhf.cli.responding import add_episode_options, add_sampling_options, responses
 from lit_rlhf.common import Count, check_value, printable
+from lit_rlhf.data.layouts.file_info import EXAMPLE_LAYOUTS
 from lit_rlhf.data.reading import read_examples
 from lit_rlhf.data.rows import Row
 from lit_rlhf.records import Example, Prompt
@@ -35,7 +36,7 @@ def main(arguments: list[str]) -> None:
         print(reading.summary(), file=sys.stderr)
         examples = reading.records[: options.limit]
         rows = reading.originals[: options.limit]
-        of_labels = reading.layout not in ("prompts", "demonstrations")
+        of_labels = reading.layout not in EXAMPLE_LAYOUTS
         rows = [_with_prompt(row, each.prompt, of_labels) for row, each in zip(rows, examples, strict=True)]
     answered = (
         (row, text) for row, texts in zip(rows, responses(options, examples), strict=True) for text in texts
@@ -49,8 +50,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _with_response(row: Row, text: str) -> Row:
-    row = _with(row, "response", text)
-    return _with(row, "transcript", text.shown) if isinstance(text, Transcript) else row
+    row = with_column(row, "response", text)
+    return with_column(row, "transcript", text.shown) if isinstance(text, Transcript) else row
 
 
 def _with_prompt(row: Row, prompt: Prompt, of_labels: bool) -> Row:
@@ -60,9 +61,4 @@ def _with_prompt(row: Row, prompt: Prompt, of_labels: bool) -> Row:
         if of_labels
         else not isinstance(prompt, str) and prompt not in row.values()
     )
-    return _with(row, "prompt", prompt) if is_implicit else row
-
-
-def _with(row: Row, column: str, value: Prompt) -> Row:
-    """What the row held in that column is kept under another name."""
-    return row | ({f"original_{column}": row[column]} if column in row else {}) | {column: value}
+    return with_column(row, "prompt", prompt) if is_implicit else row

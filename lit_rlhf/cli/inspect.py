@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> None:
         sys.stdout.writelines(_json_line(record) for record in reading.records)
         if reading.skipped:
             print(reading.summary(), file=sys.stderr)
-        for notice in reading.notices(rewards=reading.noun != "label"):
+        for notice in reading.notices(rewards=not reading.holds_labels):
             print(printable(notice), file=sys.stderr)
     else:
         print(printable("\n".join(_description(reading, 0 if given.model else given.show))))
@@ -73,12 +73,12 @@ def _description(reading: ReadResult[Any], show: int) -> Iterator[str]:
         "Format": ", ".join([reading.format, *reading.remarks]),
         "Layout": reading.layout,
         "Prompts": f"{len({prompt_key(record.prompt) for record in records}):,} distinct",
-        **(_label_facts(records) if reading.noun == "label" else _example_facts(records)),
+        **(_label_facts(records) if reading.holds_labels else _example_facts(records)),
     }
     yield reading.summary()
     yield from (f"  {name:<11}{fact}" for name, fact in facts.items() if fact)
     yield from (f"  {'Skipped':<11}{problem}" for problem in reading.problems)
-    yield from (f"  {'Notice':<11}{notice}" for notice in reading.notices(rewards=reading.noun != "label"))
+    yield from (f"  {'Notice':<11}{notice}" for notice in reading.notices(rewards=not reading.holds_labels))
     for number, record in enumerate(records[:show], 1):
         yield f"\n{reading.noun.capitalize()} {number}"
         yield from (f"  {one_line(name, 30):<10} {one_line(text, _WIDTH)}" for name, text in _parts(record))

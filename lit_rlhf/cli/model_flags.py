@@ -6,6 +6,16 @@ from typing import Any
 from lit_rlhf.cli.arguments import switch
 from lit_rlhf.common import UserError, first_line
 
+# Each is also the name of an actor's setting.
+PROMPT_FLAGS = (
+    "prompt_template",
+    "system_prompt",
+    "chat",
+    "chat_template_kwargs",
+    "max_prompt_tokens",
+    "max_new_tokens",
+)
+
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

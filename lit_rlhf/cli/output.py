@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lit_rlhf.common import counted, json_line, printable, replacing, require
+from lit_rlhf.common import UserError, counted, json_line, local_path, printable, replacing, require
 
 
 def require_distinct(source: str | None, output: Path | None) -> None:
@@ -15,12 +15,26 @@ def require_distinct(source: str | None, output: Path | None) -> None:
             output.is_file() or not output.exists(),
             f"--output {output} is a device or a pipe, not a file. Name a .jsonl file.",
         )
-        same = source is not None and Path(source).exists() and output.exists() and output.samefile(source)
-        require(not same, f"--output {output} is the input, which would be lost. Name another file.")
+        require(
+            not (source and _is_same_file(source, output)),
+            f"--output {output} is the input, which would be lost. Name another file.",
+        )
         require(
             output.suffix.lower() not in (".csv", ".tsv", ".parquet", ".ckpt", ".yaml", ".gz"),
             f"--output {output} would hold JSON Lines. Name a .jsonl file.",
         )
+
+
+def _is_same_file(source: str, output: Path) -> bool:
+    try:
+        return local_path(source, "--input").samefile(output)
+    except (UserError, OSError):  # the input is remote, or one of them does not exist
+        return False
+
+
+def with_column(row: dict[str, Any], column: str, value: Any) -> dict[str, Any]:
+    """What the row held there becomes `original_<column>`, and what it held in that moves on likewise."""
+    return (with_column(row, f"original_{column}", row[column]) if column in row else row) | {column: value}
 
 
 def write_rows(rows: Iterable[dict[str, Any]], output: Path | None) -> None:

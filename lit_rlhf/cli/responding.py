@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lit_rlhf.cli.arguments import switch, yaml_value
-from lit_rlhf.cli.model_flags import choose_device, sources_of
+from lit_rlhf.cli.model_flags import PROMPT_FLAGS, choose_device, sources_of
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.common import Count, as_list, check_value, require
 from lit_rlhf.records import Example, Prompt
@@ -92,25 +92,15 @@ def responses(
 
     if options.fast_paths:
         keep_freed_memory()
-    sampling, device = (
-        Sampling(options.temperature, options.top_k, options.top_p),
-        choose_device(options.device),
-    )
+    sampling = Sampling(options.temperature, options.top_k, options.top_p)
+    device = choose_device(options.device)
     pretrained = open_model(sources_of(options), options.model, quantize=options.quantize, device=device)
     require(
         actor_class(pretrained) is not SelectorActor or pretrained.config.id2label == LABELS,
         f"{options.model} is an encoder that has not been trained to select words, so it cannot answer. "
         "Name a language model or a trained run.",
     )
-    names: tuple[str, ...] = (
-        "max_new_tokens",
-        "max_prompt_tokens",
-        "prompt_template",
-        "system_prompt",
-        "chat",
-    )
-    names += ("chat_template_kwargs", "keep_special_tokens")
-    settings = {name: getattr(options, name) for name in names}
+    settings = {name: getattr(options, name) for name in (*PROMPT_FLAGS, "keep_special_tokens")}
     actor = load_actor(pretrained, getattr(torch, options.dtype), **settings).to(device)
     if cut := sum(
         actor.encode(each.prompt if isinstance(each, Example) else each).truncated for each in prompts

@@ -5,7 +5,7 @@ import sys
 from lit_rlhf.cli.arguments import add_read_options, command_parser, output_path, read_options
 from lit_rlhf.cli.judging import add_judge_options, load_judge
 from lit_rlhf.cli.model_flags import add_model_options
-from lit_rlhf.cli.output import require_distinct, write_rows
+from lit_rlhf.cli.output import require_distinct, with_column, write_rows
 from lit_rlhf.common import Count, check_value
 from lit_rlhf.data.reading import read_examples
 
@@ -29,6 +29,6 @@ def main(arguments: list[str]) -> None:
         reward for batch in batches for reward in judge(batch, [each.response or "" for each in batch])
     )
     write_rows(
-        (row | {"reward": reward} for row, reward in zip(reading.originals, rewards, strict=True)),
+        (with_column(row, "reward", reward) for row, reward in zip(reading.originals, rewards, strict=True)),
         options.output,
     )

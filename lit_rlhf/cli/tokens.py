@@ -8,18 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lit_rlhf.cli.arguments import switch, yaml_value
+from lit_rlhf.cli.model_flags import PROMPT_FLAGS
 from lit_rlhf.cli.quiet import quieten
 from lit_rlhf.common import UserError, counted
 from lit_rlhf.data.result import ReadResult
 
-_SETTINGS = (
-    "prompt_template",
-    "system_prompt",
-    "chat",
-    "chat_template_kwargs",
-    "max_prompt_tokens",
-    "max_new_tokens",
-)
 _ROWS_MEASURED = 2000
 
 
@@ -55,10 +48,10 @@ def add_token_options(parser: argparse.ArgumentParser) -> None:
 def token_lines(reading: ReadResult[Any], options: argparse.Namespace) -> Iterator[str]:
     from lit_rlhf.data.checking import refused
 
-    network, records = _network(options, reading.noun == "label"), reading.records
+    network, records = _network(options, reading.holds_labels), reading.records
 
     def check(some: Any) -> None:
-        responses = [each.responses if reading.noun == "label" else each.response for each in some]
+        responses = [each.responses if reading.holds_labels else each.response for each in some]
         network.check([each.prompt for each in some], None if None in responses else responses)
 
     problems = dict(refused(records, check, show=True))
@@ -111,7 +104,7 @@ def _network(options: argparse.Namespace, scores: bool) -> Any:
         given = {"chat_template_kwargs": options.chat_template_kwargs} if options.chat_template_kwargs else {}
         scorer = load_scorer(pretrained, new_head=True, **given)
         return scorer.reading("chat" if options.chat else None, options.max_length)
-    actor: Any = load_actor(pretrained, **{name: getattr(options, name) for name in _SETTINGS})
+    actor: Any = load_actor(pretrained, **{name: getattr(options, name) for name in PROMPT_FLAGS})
     if hasattr(actor, "targets"):
         actor.targets.all_turns = options.all_turns
     return actor

@@ -120,6 +120,9 @@ def as_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
         items = items and [from_json(item, field) for item in items]
     if not (items and all(isinstance(item, dict) for item in items)):
         return None
+    marks = {"function", "parameters", "description"}
+    if not any(item.keys() & marks or item.keys() - {"type"} == {"name"} for item in items):
+        return None
     return [_as_function(item, field) for item in items]
 
 

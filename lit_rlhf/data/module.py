@@ -95,11 +95,13 @@ class SplitDataModule(LightningDataModule, ABC):
 
     def _read_as_begun(self, identity: dict[str, Any] | None) -> tuple[dict[str, ReadResult[Any]], list[str]]:
         """By the newest rules, unless those change the rows of a run that is resumed. Then also says how."""
-        rules, then = (identity or {}).get(_RULES, 1 if identity else NEWEST), {}
-        if identity is not None and rules != NEWEST:
-            with suppress(UserError):
-                then = self._read_all(rules)
-        if not (identity and then and then["train"].fingerprint == identity["the data"][0]):
+        rules = NEWEST if identity is None else identity.get(_RULES, 1)
+        then: dict[str, ReadResult[Any]] = {}
+        if identity is None or rules == NEWEST:
+            return self._read_all(NEWEST), []
+        with suppress(UserError):
+            then = self._read_all(rules)
+        if not then or then["train"].fingerprint != identity["the data"][0]:
             return self._read_all(NEWEST), []
         try:
             now = self._read_all(NEWEST)
@@ -120,7 +122,7 @@ class SplitDataModule(LightningDataModule, ABC):
         readings, changes = self._read_as_begun(resumed["identity"] if resumed else None)
         self._readings = list(readings.values())
         self.summaries = [reading.summary() for reading in readings.values()]
-        rewards = readings["train"].noun != "label" and getattr(module, "has_rewards", True)
+        rewards = not readings["train"].holds_labels and getattr(module, "has_rewards", True)
         self.notices = changes + [
             line for each in readings.values() for line in each.notices(rewards=rewards)
         ]
@@ -148,10 +150,8 @@ class SplitDataModule(LightningDataModule, ABC):
 
     def check_rows(self, check: Check, ranks: Ranks) -> bool:
         """Stop at the first row that `check` refuses or, with `skip_bad_rows`, drop them. Returns whether any went."""
-        records, skips = (
-            [each for split in self.splits.values() for each in split],
-            self.read_options.skip_bad_rows,
-        )
+        records = [each for split in self.splits.values() for each in split]
+        skips = self.read_options.skip_bad_rows
 
         def own() -> list[tuple[int, str]]:
             share = ranks.share(range(len(records)))
@@ -187,11 +187,12 @@ class SplitDataModule(LightningDataModule, ABC):
             "are now, add --data.accept_changes true.",
         )
         same_split = trained_on[_SPLIT] == now[_SPLIT] or self.sources["val"] is not None
-        self.summaries.append(
-            "The data has changed, and the run carries on with the new rows."
-            + " As their number has too, some that are now held out may have been trained on."
-            * (not same_split)
+        warning = (
+            ""
+            if same_split
+            else " As their number has too, some that are now held out may have been trained on."
         )
+        self.summaries.append(f"The data has changed, and the run carries on with the new rows.{warning}")
         return {name: now[name] for name in ("the data", _SPLIT, _RULES)}
 
     def identity(self) -> dict[str, Any]:

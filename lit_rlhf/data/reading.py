@@ -76,7 +76,7 @@ def read(
     entries: Iterator[Entry]
 
     def look_ahead() -> Iterator[Row]:
-        """The rows from the start. The source is read only once, so `tee` keeps them for `_collect`."""
+        """The rows not yet read. The source is read only once, so `tee` keeps them for `_collect`."""
         nonlocal entries
         entries, ahead = tee(entries)
         return (row for _, _, rows in ahead if not isinstance(rows, BadRow) for row in rows)

@@ -42,6 +42,10 @@ class ReadResult(Generic[Record]):
     originals: list[Row] = field(default_factory=list, repr=False)  # each record's row, under `keep_rows`
 
     @property
+    def holds_labels(self) -> bool:
+        return bool(self.records) and isinstance(self.records[0], Label)
+
+    @property
     def noun(self) -> str:
         """What one record is: a label, a demonstration or a prompt."""
         if not self.records:

@@ -32,6 +32,12 @@ def versions(parent: Path) -> list[Path]:
     return [path for _, path in sorted(_numbered(parent, "version").items(), reverse=True) if path.is_dir()]
 
 
+def newest_with(folder: Path, name: str) -> Path | None:
+    """The folder itself if it holds that file, or else the newest of its versions that does."""
+    candidates = (folder, *versions(folder)) if folder.is_dir() else ()
+    return next((each for each in candidates if (each / name).is_file()), None)
+
+
 def claim_next(parent: Path, prefix: str = "version") -> Path:
     """Create the next free `<prefix>_N`. Two jobs that start together get different ones."""
     with explaining_failure(parent):

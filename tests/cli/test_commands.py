@@ -86,11 +86,22 @@ def test_the_help_gives_defaults(capsys):
     assert "rows per pass (default: 32)" in " ".join(capsys.readouterr().out.split())
 
 
-def test_generate_never_overwrites_its_input(model):
+@pytest.mark.parametrize("spelling", ["in.jsonl", "~/in.jsonl", "file://{}/in.jsonl"])
+def test_generate_never_overwrites_its_input(spelling, model, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     rows = write_rows("in.jsonl", ["the"])
     with pytest.raises(UserError, match="is the input"):
-        run_cli("generate", "--model", model(), "--input", rows, "--output", "./in.jsonl")
+        run_cli(
+            "generate", "--model", model(), "--input", spelling.format(Path.cwd()), "--output", "./in.jsonl"
+        )
     assert read_rows(rows) == [{"prompt": "the"}]
+
+
+def test_generating_twice_keeps_the_first_response(model):
+    rows = write_rows("in.jsonl", [{"prompt": "the", "response": "second", "original_response": "first"}])
+    run_cli("generate", "--model", model(), "--input", rows, "--output", "out.jsonl")
+    (row,) = read_rows("out.jsonl")
+    assert (row["original_response"], row["original_original_response"]) == ("second", "first")
 
 
 def test_remote_code_is_not_run_unasked(model):

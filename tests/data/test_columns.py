@@ -171,3 +171,16 @@ def test_convert_by_name(saved):
 def test_a_mistake_in_convert(convert, message):
     with pytest.raises(UserError, match=message):
         read_labels([AB], ReadOptions(convert=convert))
+
+
+def test_a_late_column_does_not_change_what_the_verdicts_count_from():
+    rows = [{"prompt": "p", "A": "a", "B": "b", "w": 1 + row % 2} for row in range(120)]
+    rows += [rows[0] | {"context": "c"}, rows[0]]
+    found = labels(rows, responses=["A", "B"], best="w").records
+    assert [each.best for each in found] == [0, 1] * 60 + [0, 0]
+
+
+@pytest.mark.parametrize("tools", [[{"kind": "hammer"}], [{"name": "hammer", "price": 3}]])
+def test_tools_that_are_no_functions_stay_a_column(tools):
+    (example,) = read_examples([{"prompt": "p", "tools": tools}]).records
+    assert (example.prompt, example.columns["tools"]) == ("p", tools)

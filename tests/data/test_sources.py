@@ -175,3 +175,10 @@ def test_neither_position_nor_length_gives_the_shipped_labels_away():
 def test_options_are_checked_before_any_file_is_opened(options, message):
     with pytest.raises(UserError, match=message):
         ReadOptions(**options)
+
+
+def test_a_dataframe_of_conversations_from_parquet():
+    pandas, turns = pytest.importorskip("pandas"), [{"role": "user", "content": "Hello"}]
+    pandas.DataFrame([{"prompt": turns, "answers": [1, 2]}]).to_parquet("rows.parquet")
+    (example,) = read_examples(pandas.read_parquet("rows.parquet")).records
+    assert (example.prompt, example.columns["answers"]) == (turns, [1, 2])

@@ -79,10 +79,8 @@ def make_plan(arguments: list[str]) -> Plan:
     plan.contents = [config.content for config in plan.configs]
     for content in plan.contents:
         hidden_options(content)  # so that a stored option finds its secret, and no message shows one
-    plan.module, plan.data_module = (
-        own_name(str(plan.setting("module") or plan.module)),
-        plan.setting("data_module"),
-    )
+    plan.module = own_name(str(plan.setting("module") or plan.module))
+    plan.data_module = plan.setting("data_module")
     make_importable(Path.cwd())
     if plan.configs:
         plan.name = plan.configs[0].name

@@ -15,7 +15,7 @@ def frame_rows(document: dict[str, Any], names: Collection[str]) -> list[Any] | 
         if isinstance(rows, list) and all(isinstance(row, list) and len(row) == len(columns) for row in rows):
             return [dict(zip(map(str, columns), row, strict=True)) for row in rows]
     if document.keys() == {"schema", "data"} and "pandas_version" in str(document["schema"]):
-        return [_without_index(row) for row in document["data"]]
+        return list(map(_without_index, document["data"])) if isinstance(document["data"], list) else None
     cells = list(document.values())
     if cells and all(isinstance(each, dict) and each.keys() == cells[0].keys() for each in cells):
         if all(map(str.isdecimal, document)):  # by row

@@ -59,11 +59,19 @@ def open_table(source: DataSource, options: FileOptions, expected: Expected) -> 
     return _file_table(data, name, name, options, expected)
 
 
+def _without_arrays(value: Any) -> Any:
+    """pandas reads a Parquet file's lists as NumPy's arrays."""
+    if isinstance(value, dict):
+        return {name: _without_arrays(each) for name, each in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(_without_arrays, value)) if isinstance(value, list) else value
+
+
 def _in_memory(source: Any, options: FileOptions) -> Table:
     if hasattr(source, "with_format"):
         return columnar.dataset_table(source, "the dataset", options)
     if hasattr(source, "to_dict") and hasattr(source, "columns"):  # iterating a DataFrame gives its header
-        source = source.to_dict("records")
+        source = _without_arrays(source.to_dict("records"))
     if isinstance(source, dict) and (by_column := rows_of_columns(source)) is not None:
         source = by_column
     require(

@@ -7,7 +7,14 @@ from lit_rlhf.common import UserError, require
 from lit_rlhf.data.layouts.columns import Columns
 from lit_rlhf.data.layouts.described import DescribedLabels
 from lit_rlhf.data.layouts.examples import ExampleReader
-from lit_rlhf.data.layouts.file_info import PROMPT_NAMES, RESPONSE_NAMES, FileInfo, Layout
+from lit_rlhf.data.layouts.file_info import (
+    DEMONSTRATIONS,
+    PROMPT_NAMES,
+    PROMPTS,
+    RESPONSE_NAMES,
+    FileInfo,
+    Layout,
+)
 from lit_rlhf.data.layouts.paths import column_of, first_step
 from lit_rlhf.data.layouts.published import LABEL_NAMES, published_layout
 from lit_rlhf.data.messages import role_of
@@ -64,7 +71,7 @@ def _example_layout(file: FileInfo, need_response: bool) -> Layout:
         f"{file.table.name} has no column called {', '.join(RESPONSE_NAMES[:-1])} or {RESPONSE_NAMES[-1]}. "
         f"{_its_columns(file)} Name the response's, as in --data.columns '{{response: NAME}}'.",
     )
-    return Layout("demonstrations" if has_response else "prompts", examples.read)
+    return Layout(DEMONSTRATIONS if has_response else PROMPTS, examples.read)
 
 
 def _ends_in_reply(turns: object) -> bool:

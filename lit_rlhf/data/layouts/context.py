@@ -11,11 +11,9 @@ from lit_rlhf.data.values import as_text, is_blank, parse_list, refuse
 from lit_rlhf.records import Example, Label, Message, Prompt
 from lit_rlhf.records.conversations import as_turns, conversation, template_kwargs
 
-_SYSTEM, _TOOLS, _KWARGS = (
-    ("system", "system_prompt", "system_message"),
-    ("tools", "functions"),
-    "chat_template_kwargs",
-)
+_SYSTEM = ("system", "system_prompt", "system_message")
+_TOOLS = ("tools", "functions")
+_KWARGS = "chat_template_kwargs"
 _MEDIA = ("images", "videos", "audios")
 CONTEXT_NAMES = frozenset((*_SYSTEM, "history", *_TOOLS, _KWARGS, *_MEDIA))
 
@@ -26,11 +24,11 @@ def with_context(made: Any, row: Row, columns: Columns) -> Any:
         return [with_context(each, row, columns) for each in made]
     if isinstance(made, Skip):
         return made
-    if isinstance(made, Label) or made.response is not None:
-        for name in (name for name in _MEDIA if parse_list(dict.get(row, name))):
-            raise BadRow(
-                "holds media, without which the response makes no sense. Only text is trained on", name
-            )
+    media = [name for name in _MEDIA if parse_list(dict.get(row, name))]
+    if media and (isinstance(made, Label) or made.response is not None):
+        raise BadRow(
+            "holds media, without which the response makes no sense. Only text is trained on", media[0]
+        )
     prompt = _in_context(made.prompt, row, columns)
     if isinstance(made, Example) and template_kwargs(prompt):  # one form, however the file spells them
         own = {name: value for name, value in prompt_columns(prompt).items() if name in made.columns}

@@ -39,7 +39,9 @@ class DescribedLabels:
             self._require(file.prompt_paths, "holds the prompt")
         if self.role not in ("chosen", "ranked"):
             self._require(self.responses, "holds the response" + "s" * (self.role != "score"))
-        self.first_number = self._find_first_number() if self.role == "best" and not columns.values else 0
+        if file.first_number is None and self.role == "best" and not columns.values:
+            file.first_number = self._find_first_number()
+        self.first_number = file.first_number or 0
         self.read = getattr(self, f"_read_{self.role}")
 
     def _require(self, found: object, what: str) -> None:

@@ -19,6 +19,7 @@ from lit_rlhf.records import Prompt
 PROMPT_NAMES = ("prompt", "messages", "instruction", "question", "query", "conversations", "text")
 RESPONSE_NAMES = ("response", "completion", "output")
 PASSAGE_NAMES = ("input", "context")
+EXAMPLE_LAYOUTS = PROMPTS, DEMONSTRATIONS = "prompts", "demonstrations"  # any other holds labels
 _CONVERSATIONS = ("messages", "conversations")
 _SAMPLE_ROWS = 100
 
@@ -35,7 +36,8 @@ class FileInfo:
     table: Table
     columns: Columns
     tokens: TokenDecoder
-    all_rows: Callable[[], Iterable[Row]]
+    all_rows: Callable[[], Iterable[Row]]  # those not yet read
+    first_number: int | None = None  # what the verdicts count from. Finding it takes all rows, so it is kept
 
     @cached_property
     def sample(self) -> list[Row]:

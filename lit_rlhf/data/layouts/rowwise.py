@@ -5,7 +5,13 @@ from typing import Any
 
 from lit_rlhf.data.layouts.choosing import Wanted, choose_layout
 from lit_rlhf.data.layouts.context import CONTEXT_NAMES, with_context
-from lit_rlhf.data.layouts.file_info import PASSAGE_NAMES, PROMPT_NAMES, RESPONSE_NAMES, FileInfo
+from lit_rlhf.data.layouts.file_info import (
+    EXAMPLE_LAYOUTS,
+    PASSAGE_NAMES,
+    PROMPT_NAMES,
+    RESPONSE_NAMES,
+    FileInfo,
+)
 from lit_rlhf.data.rows import Row
 from lit_rlhf.data.rules import first_rules
 
@@ -28,11 +34,11 @@ class _Watched(dict[str, Any]):
 
 
 class RowReader:
-    """The layout is chosen from the first rows. A later row with further columns reads as it would among them."""
+    """The layout is chosen from the first rows. A later row with further columns gets one of its own."""
 
     def __init__(self, file: FileInfo, wanted: Wanted) -> None:
         self.file, self.layout = file, choose_layout(file, wanted)
-        reads_examples = self.layout.name in ("prompts", "demonstrations")
+        reads_examples = self.layout.name in EXAMPLE_LAYOUTS
         self.wanted: Wanted = wanted if wanted != "any" else "prompts" if reads_examples else "labels"
         self.names: dict[str, None] = {}
         self._used: set[str] = set()

@@ -122,9 +122,8 @@ class Run:
 def find_run(path: Path) -> Path:
     """A run's folder, given itself or `checkpoints/<config>` for that config's newest."""
     require(path.is_dir(), f"There is no folder {path}. Name a run, such as checkpoints/ppo/version_0.")
-    for folder in (path, *runs.versions(path)):
-        if (folder / runs.METRICS).is_file():
-            return folder
+    if folder := runs.newest_with(path, runs.METRICS):
+        return folder
     raise UserError(f"{path} holds no run: there is no {runs.METRICS} in it.")
 
 
