@@ -56,7 +56,7 @@ class Examples(ReportCallback):
         """
         check_options(Examples, locals(), "Examples' ")
         self.prompts, self.diff, self.width = prompts, diff, width
-        self._cadence = Cadence(10 if every is every_seconds is None else every, every_seconds)
+        self._cadence = Cadence(10 if every is None and every_seconds is None else every, every_seconds)
 
     def setup(self, trainer: Trainer, pl_module: Steerable, stage: str) -> None:
         if stage == "fit":

@@ -77,9 +77,8 @@ class RevertToBest(ReportCallback):
     def on_report(self, trainer: Trainer, module: Tunable, report: Report) -> None:
         if self._cadence.due(module, report.step):
             module.ensure_validation()
-        if (
-            report.validation is None or report.validation.metrics.get("missing") == 1
-        ):  # an outage, no collapse
+        # An outage, no collapse.
+        if report.validation is None or report.validation.metrics.get("missing") == 1:
             return
         if "revert/to_step" in report.metrics:  # the run stopped while the others were being told
             self._tell_others(trainer, module, report)

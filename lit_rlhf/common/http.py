@@ -72,9 +72,8 @@ class Client:
         try:
             with urllib.request.build_opener(_NoRedirects).open(request, timeout=self.timeout) as reply:
                 data = reply.read(_MOST_BYTES)
-                if (
-                    reply.length and len(data) < _MOST_BYTES
-                ):  # the line dropped midway, which `read` keeps quiet
+                # The line dropped midway, which `read` keeps quiet.
+                if reply.length and len(data) < _MOST_BYTES:
                     raise http.client.IncompleteRead(data, reply.length)
                 return data
         except urllib.error.HTTPError as error:

@@ -21,7 +21,7 @@ from lit_rlhf.records.conversations import Transcript, as_turns, conversation, t
 from lit_rlhf.records.requests import Request, Written
 from lit_rlhf.records.rollout import TokenizedPrompt
 from lit_rlhf.rewards import attempts
-from lit_rlhf.rewards.calling import blame
+from lit_rlhf.rewards.calling import blame, taken_by
 from lit_rlhf.rewards.watchdog import TimedOut
 from lit_rlhf.run.signals import Interrupted, stop_request
 
@@ -82,8 +82,7 @@ class Episode:
                 log.warning(f"{str(fault).splitlines()[0]} ({what_next})")
             yield Call("the environment to close", self.close, rules.timeout)
             if tries <= rules.retries:
-                pause = min(attempts.FIRST_BACKOFF * 2 ** min(tries - 1, 20), attempts.LONGEST_BACKOFF)
-                yield Call("a retry", partial(time.sleep, pause), None)
+                yield Call("a retry", partial(time.sleep, attempts.backoff(tries)), None)
         self._begin("")
         self._add(list(self.opened.ids[-1:]), None)  # a row must have a token
         self.ending = "error"
@@ -137,10 +136,8 @@ class Episode:
             written: Written = yield Request(0, before, seed, budget - len(self.actions), pasts.pop())
             self._add(written.actions, written.logprobs)
             self.counts["turns"] += 1
-            pasts, written.past = (
-                [written.past],
-                None,
-            )  # held in one place, so that it is freed once it is used
+            # Held in one place, so that it is freed once it is used.
+            pasts, written.past = [written.past], None
             replies = yield from self._answer(before, written)
             if not written.stopped:
                 return "length"
@@ -209,9 +206,7 @@ class Episode:
 
     def _reset(self, reset: Callable[..., Any]) -> Any:
         given = {"seed": self.group_seed, **deepcopy(self.columns), "prompt": deepcopy(self.prompt)}
-        parameters = inspect.signature(reset).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        return reset(**{name: value for name, value in given.items() if takes_all or name in parameters})
+        return reset(**taken_by(reset, given))
 
     def _method(self, name: str, call: Callable[[Any], Any]) -> Generator[Request | Call, Any, Any]:
         if name not in self.rules.toolbox.methods:

@@ -134,10 +134,9 @@ class Player:
             closing = closing[-len(episodes) :]
         if not closing:
             return
-        rules, deadline = (
-            self.toolbox.rules,
-            time.monotonic()
-            + (_SECONDS_IN_HASTE if in_haste else self.toolbox.rules.timeout or _SECONDS_TO_CLOSE),
+        rules = self.toolbox.rules
+        deadline = time.monotonic() + (
+            _SECONDS_IN_HASTE if in_haste else self.toolbox.rules.timeout or _SECONDS_TO_CLOSE
         )
         while (late := wait(closing, 0.1).not_done) and time.monotonic() < deadline:
             deadline = (

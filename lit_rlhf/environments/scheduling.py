@@ -67,9 +67,8 @@ class Scheduler:
             with suppress(Empty):
                 while True:
                     row, future, end = self._done.get(wait and not self._ready and bool(self._running), _TICK)
-                    if (
-                        row in self._running and self._running[row].future is future
-                    ):  # and not one that timed out
+                    # A call that has timed out may still report.
+                    if row in self._running and self._running[row].future is future:
                         error, seconds = future.exception(), end - self._running.pop(row).start
                         self._resume(row, Outcome(None if error else future.result(), error, seconds))
             self._watch()

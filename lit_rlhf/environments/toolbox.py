@@ -19,10 +19,11 @@ from lit_rlhf.common import (
     import_object,
     require,
 )
+from lit_rlhf.common.plain import UNIMPORTABLE, import_path, plain_values
 from lit_rlhf.common.secrets import hidden, revealed, scrubbed
 from lit_rlhf.environments.arithmetic import CalculatorEnvironment, calculator
 from lit_rlhf.rewards import event_loop
-from lit_rlhf.rewards.reward import UNIMPORTABLE, OnError, import_path, plain_values
+from lit_rlhf.rewards.reward import OnError
 
 SHIPPED: dict[str, dict[str, Any]] = {
     "tools": {"calculator": calculator},

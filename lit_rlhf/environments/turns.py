@@ -133,9 +133,8 @@ class Turns:
         if not places:  # no token closes a turn. The model has written a call's own markup
             return self._ids(rest[closing:] if replies[0]["role"] == "tool" else rest)
         ids = self._ids(rest[min(places)[0] :])
-        return (
-            ids[1:] if last in self.actor.end_tokens else ids
-        )  # after a stop string, the turn is still open
+        # After a stop string, the turn is still open.
+        return ids[1:] if last in self.actor.end_tokens else ids
 
     def _after_the_turn(self, replies: list[Message], kwargs: dict[str, Any]) -> tuple[str, int]:
         """The text from the made-up turn's last word on, and how much of it still belongs to that turn."""

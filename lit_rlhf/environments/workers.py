@@ -2,7 +2,6 @@
 
 import ctypes
 import inspect
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,6 +9,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from lit_rlhf.rewards import event_loop
+from lit_rlhf.rewards.threads import start_daemon
 from lit_rlhf.rewards.watchdog import TimedOut
 
 
@@ -19,8 +19,7 @@ class Worker:
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._awaited: Future[Any] | None = None
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._thread = start_daemon(self._run)
 
     def submit(self, function: Callable[[], Any]) -> "Future[Any]":
         """If the function is async, the future is of what it returns in the end."""

@@ -6,6 +6,7 @@ policy and its own 16-bit copy, the reference, would disagree.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -53,6 +54,17 @@ def compute_in(network: Any, dtype: torch.dtype | None) -> None:
         network.register_forward_pre_hook(_enter)
         network.register_forward_hook(_leave, always_call=True)
     network.compute_dtype = dtype
+
+
+def compute_in_fp32(head: nn.Linear) -> None:
+    """For a scalar head. In bf16, outputs between 4 and 8 would move in steps of 0.03, and tie."""
+    head.forward = partial(_linear_in_fp32, head._parameters)  # type: ignore[method-assign]
+
+
+def _linear_in_fp32(parameters: dict[str, Any], hidden: Tensor) -> Tensor:
+    weight, bias = parameters["weight"], parameters["bias"]
+    with torch.autocast(hidden.device.type, enabled=False):
+        return nn.functional.linear(hidden.float(), weight.float(), None if bias is None else bias.float())
 
 
 def _enter(network: Any, _: Any) -> None:

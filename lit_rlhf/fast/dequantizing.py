@@ -15,9 +15,8 @@ from lit_rlhf.fast.products import linear, product
 
 def dequantize_on_use(layer: Any, fast: bool) -> None:
     layer.forward = partial(_forward, layer._parameters, fast)
-    if hasattr(
-        layer.weight, "CB"
-    ):  # a second name for the weight, which would not follow it to another device
+    # CB is a second name for the weight, which would not follow it to another device.
+    if hasattr(layer.weight, "CB"):
         layer.weight.CB = None
 
 

@@ -105,10 +105,8 @@ def linear_head(model: Any, inputs: dict[str, Any]) -> LinearHead | None:
         ]
         with layer.register_forward_hook(lambda *_: planted.clone()):
             logits: Any = run_model(model, inputs, lambda hidden: hidden[:1, -1], logits=True).logits
-        linear, tolerance = (
-            (planted + getattr(model, "final_logits_bias", 0))[0],
-            2 * torch.finfo(model.dtype).eps,
-        )
+        linear = (planted + getattr(model, "final_logits_bias", 0))[0]
+        tolerance = 2 * torch.finfo(model.dtype).eps
         heads[:] = [
             head
             for head in heads

@@ -71,10 +71,8 @@ def _agrees(layer: nn.Module, parts: dict[str, Any], forward: Callable[[Tensor],
 
 
 def _as_rms_norm(layer: Any) -> Callable[[Tensor], Tensor] | None:
-    eps, weight = (
-        getattr(layer, "variance_epsilon", getattr(layer, "eps", None)),
-        layer._parameters.get("weight"),
-    )
+    eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+    weight = layer._parameters.get("weight")
     if not type(layer).__name__.endswith("RMSNorm") or eps is None or weight is None or weight.dim() != 1:
         return None
     probe = {"weight": torch.linspace(0.5, 2, len(weight))}

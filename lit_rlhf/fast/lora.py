@@ -36,10 +36,8 @@ class FastLora(lora.Linear):
         )
         if args or kwargs or update is None or not dtype == base.weight.dtype == update[0].dtype:
             return super().forward(x, *args, **kwargs)
-        weight, flat = (
-            base.weight.T if type(base) is Conv1D else base.weight,
-            x.reshape(-1, x.shape[-1]).to(dtype),
-        )
+        weight = base.weight.T if type(base) is Conv1D else base.weight
+        flat = x.reshape(-1, x.shape[-1]).to(dtype)
         output = (
             _Lora.apply(flat, weight, base.bias, *update)
             if torch.is_grad_enabled()

@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from lit_rlhf.functional.padding import upload
+
 Row = TypeVar("Row")
 TOKENS_PER_PASS = 4096
 # On a CPU, this much padding costs about what another pass does.
@@ -38,4 +40,4 @@ def in_passes(
             tokens = 0
         passes[-1].append(rows[index])
         tokens += lengths[index]
-    return torch.cat([run(part) for part in passes])[torch.tensor(order).argsort()]
+    return torch.cat([run(part) for part in passes])[upload(torch.tensor(order).argsort(), device)]

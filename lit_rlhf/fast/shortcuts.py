@@ -20,9 +20,8 @@ def last_mlp_only_at(last: nn.Module, positions: Tensor) -> Iterator[None]:
     if not isinstance(mlp := getattr(last, "mlp", None), nn.Module) or "forward" in vars(last):
         yield
         return
-    if (
-        not positions.is_cpu
-    ):  # finding the distinct ones would wait for the device, which costs more than it saves
+    # Finding the distinct ones would wait for the device, which costs more than it saves.
+    if not positions.is_cpu:
         yield
         return
     positions, shapes = positions.unique(), []

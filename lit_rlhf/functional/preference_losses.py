@@ -29,9 +29,8 @@ class PreferenceLoss:
         if self.kind == "ipo":  # (h_w − h_l − 1 / 2β)² (Azar et al. 2023), with h per token as in TRL
             chosen, rejected = ((logprobs - reference_logprobs) / lengths).unbind(1)
             return (chosen - rejected - 1 / (2 * self.beta)).square()
-        if (
-            self.kind == "orpo"
-        ):  # NLL_w − λ log σ(log odds_w − log odds_l) (Hong et al. 2024, eq. 6), with λ = β
+        # NLL_w − λ log σ(log odds_w − log odds_l) (Hong et al. 2024, eq. 6), with λ = β.
+        if self.kind == "orpo":
             means = logprobs / lengths
             chosen, rejected = (means - torch.log(-torch.expm1(means.clamp(max=-1e-7)))).unbind(1)
             return -means[:, 0] - self.beta * logsigmoid(chosen - rejected)

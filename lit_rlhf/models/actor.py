@@ -19,6 +19,7 @@ from lit_rlhf.common import (
     one_line,
     require,
 )
+from lit_rlhf.fast.casting import compute_in_fp32
 from lit_rlhf.functional.padding import places_in, spread
 from lit_rlhf.models.chat import ChatTemplate
 from lit_rlhf.models.text import Embeddable, Side, shortened, text_ids
@@ -136,6 +137,7 @@ class Actor(nn.Module, ABC):
         self.value_head = nn.Linear(self.head.weight.shape[1], 1, dtype=torch.float32)
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
+        compute_in_fp32(self.value_head)
         return self.value_head
 
     def _values(self, hidden: Tensor) -> Tensor:

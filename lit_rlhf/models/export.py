@@ -140,9 +140,8 @@ def _described(pretrained: Pretrained, file: str) -> tuple[Any, str, str]:
 def _write_actor(pretrained: Pretrained, folder: Path) -> None:
     loader, summary, notes = _described(pretrained, "config.json")
     model = pretrained.load(loader, _dtype(pretrained))
-    if (
-        pretrained.tokenizer.chat_template and model.can_generate()
-    ):  # so that `generate` stops where training did
+    # So that `generate` stops where training did.
+    if pretrained.tokenizer.chat_template and model.can_generate():
         ends = TurnEnds(model, ChatTemplate(pretrained.tokenizer))
         if not set(ends.tokens) <= set(listed := as_list(model.generation_config.eos_token_id)):
             model.generation_config.eos_token_id = list(dict.fromkeys(listed + ends.tokens))
@@ -184,10 +183,8 @@ def _write_adapter(pretrained: Pretrained, folder: Path) -> None:
     settings = {"format_version": SETTINGS_VERSION, **pretrained.settings}
     if "scorer" in settings:
         (head,) = (key for key in weights if "lora_" not in key and weights[key].shape[:-1] == (1,))
-        bias, scale = (
-            weights.get(head.removesuffix("weight") + "bias"),
-            ScorerSettings(**pretrained.recorded("scorer")),
-        )
+        bias = weights.get(head.removesuffix("weight") + "bias")
+        scale = ScorerSettings(**pretrained.recorded("scorer"))
         summary, (settings, notes) = _REWARD_MODEL, _fold_scale(scale, weights[head], bias, NOTES)
     write_adapter(adapter, {KEY: settings, "id2label": labels}, folder)
     pretrained.tokenizer.save_pretrained(folder)

@@ -21,6 +21,7 @@ class SharedReference:
     def __init__(self, policy: Actor, pretrained: Pretrained) -> None:
         self.policy = policy
         self.weights: dict[str, torch.Tensor] = {}
+        self._placed: list[torch.Tensor] = []  # this rank's part of them, on its device
         if pretrained.adapter is not None:
             trainable = [item for item in policy.model.named_parameters() if item[1].requires_grad]
             with self._restoring([weight for _, weight in trainable]):
@@ -34,9 +35,11 @@ class SharedReference:
             with switched_off(model):
                 return self.policy(rollout, temperature)
         own = [model.get_parameter(name) for name in self.weights]
+        if not self._placed or self._placed[0].device != own[0].device:
+            pairs = zip(self.weights.values(), own, strict=True)
+            self._placed = [local(placed_like(tuned, weight)).to(weight.device) for tuned, weight in pairs]
         with self._restoring(own):
-            for weight, tuned in zip(own, self.weights.values(), strict=True):
-                local(weight).copy_(local(placed_like(tuned, weight)), non_blocking=weight.is_cuda)
+            torch._foreach_copy_([local(weight.detach()) for weight in own], self._placed)
             return self.policy(rollout, temperature)
 
     @staticmethod

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification
 
 from lit_rlhf.common import Count, UserError, check_options
+from lit_rlhf.fast.casting import compute_in_fp32
 from lit_rlhf.fast.head import trunk_of
 from lit_rlhf.fast.packing import Packer
 from lit_rlhf.fast.passes import in_passes
 from lit_rlhf.fast.shortcuts import last_mlp_only_at
 from lit_rlhf.fast.switch import takes, trial
-from lit_rlhf.functional.padding import pad_right, padded_inputs
+from lit_rlhf.functional.padding import pad_right, padded_inputs, upload
 from lit_rlhf.models.chat import ChatTemplate
 from lit_rlhf.models.layers import blocks, text_model
 from lit_rlhf.models.loading.pretrained import Pretrained
@@ -62,6 +63,14 @@ class Scorer(nn.Module):
         self.embeddable = Embeddable(model, tokenizer)
         # transformers gives decoders, and only them, a per-token head named `score`.
         self.packer = Packer(model) if isinstance(getattr(model, "score", None), nn.Module) else None
+        in_trunk = set(model.base_model.modules())
+        for layer in model.modules():
+            if (
+                type(layer) is nn.Linear
+                and layer not in in_trunk
+                and layer.out_features == model.config.num_labels
+            ):
+                compute_in_fp32(layer)
         self.settings = replace(settings, reads=settings.reads or ("joined" if self.packer else "pair"))
         self.skips_mlp = bool(self.packer and self.packer.fits) and takes(
             model, "the shortened last MLP", self._try_skipping
@@ -160,7 +169,9 @@ class Scorer(nn.Module):
         if self.packer is None:
             inputs = padded_inputs([row.ids for row in rows], self.model.device, self.tokenizer.pad_token_id)
             if all(row.segments for row in rows):
-                inputs["token_type_ids"] = pad_right([row.segments for row in rows]).to(self.model.device)
+                inputs["token_type_ids"] = upload(
+                    pad_right([row.segments for row in rows]), self.model.device
+                )
             return self.model(**inputs).logits.float()
         prefixes: list[Sequence[int]] = []
         for _, members in groupby(rows, key=lambda row: row.group):
@@ -170,7 +181,9 @@ class Scorer(nn.Module):
             prefixes += [shared or ids[:1] for ids in sequences]
         rests = [row.ids[len(prefix) :] for row, prefix in zip(rows, prefixes, strict=True)]
         inputs, positions = self.packer(self.model, prefixes, rests)
-        last = positions[torch.tensor([len(rest) + 1 for rest in rests]).cumsum(0) - 1]
+        last = positions[
+            upload(torch.tensor([len(rest) + 1 for rest in rests]).cumsum(0) - 1, positions.device)
+        ]
         return self.model.score(self._hidden_at(inputs, last, self.skips_mlp)).float()
 
     def _hidden_at(self, inputs: dict[str, Tensor], positions: Tensor, skip: bool) -> Tensor:

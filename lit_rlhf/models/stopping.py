@@ -75,8 +75,9 @@ def completes_stop_string(tokenizer: Any, tokens: Sequence[int], stop: Sequence[
     """Whether the last of `tokens` completes a stop string, however the string falls across tokens."""
     # A token holds at least a byte, so this window covers the longest string with one token to spare.
     window = list(tokens[-max(len(string.encode()) for string in stop) - 1 :])
-    text, before = (
-        tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (window, window[:-1])
-    )
+    text = tokenizer.decode(window, clean_up_tokenization_spaces=False)
+    if not any(string in text for string in stop):
+        return False
+    before = tokenizer.decode(window[:-1], clean_up_tokenization_spaces=False)
     old = len(before.rstrip("\ufffd"))
     return any(text.find(string, max(0, old - len(string) + 1)) >= 0 for string in stop)

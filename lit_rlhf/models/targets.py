@@ -50,10 +50,8 @@ class Targets:
     def check(self, prompts: Sequence[list[Message]], responses: Sequence[str]) -> None:
         """Raise what `of` would, and notice what the template leaves out. It is quick, as nothing is tokenised."""
         template, wholes = self.template, list(map(answered, prompts, responses))
-        openings, texts = (
-            template.render_all(prompts, open_turn=True),
-            template.render_all(wholes, open_turn=False),
-        )
+        openings = template.render_all(prompts, open_turn=True)
+        texts = template.render_all(wholes, open_turn=False)
         for prompt, turns, opening, text in zip(prompts, wholes, openings, texts, strict=True):
             template.note_losses(turns, open_turn=False)
             wanted = self._trained_turns(prompt, turns)

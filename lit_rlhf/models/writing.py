@@ -90,9 +90,8 @@ class Writer:
         outputs: list[ModelOutput] = []
         while True:
             for request in requests.take(wait=not live and not waiting):
-                (waiting.appendleft if request.past else waiting.append)(
-                    request
-                )  # its keys take room while it waits
+                # A later turn goes first, as its keys take room while it waits.
+                (waiting.appendleft if request.past else waiting.append)(request)
             if new := [waiting.popleft() for _ in range(min(self.batcher.room, len(waiting)))]:
                 outputs.append(self.batcher.admit(new, waiting))
                 live += [
@@ -137,9 +136,8 @@ class Writer:
                 top_k=sampling.top_k,
                 top_p=sampling.top_p,
             )
-            drawn.append(
-                torch.stack([tokens.float(), logprobs, self.values_of(hidden)], 1)
-            )  # ids are exact in fp32
+            # Ids are exact in fp32.
+            drawn.append(torch.stack([tokens.float(), logprobs, self.values_of(hidden)], 1))
             if step < steps:
                 hidden, logits, _ = self.batcher.advance(tokens)
         for (written, _), row in zip(live, torch.stack(drawn, 1).tolist(), strict=True):

@@ -240,9 +240,8 @@ class TuningModule(LightningModule, ABC):
         self.val_every, self.gradient_checkpointing = val_every, gradient_checkpointing
         self.sharded_generation, self.compile_decoding = sharded_generation, compile_decoding
         self.router_aux_loss_coef = router_aux_loss_coef
-        self.resumed: dict[str, Any] | None = (
-            None  # our entries of the checkpoint that the Trainer is about to load
-        )
+        # Our entries of the checkpoint that the Trainer is about to load.
+        self.resumed: dict[str, Any] | None = None
         self.seed, self.sharded, self._built, self._answered = 0, False, False, 0
         self.evaluation: Evaluation | None = None  # the latest
         self.expected_memory: dict[str, float] = {}  # bytes on a device, by phase
@@ -487,10 +486,8 @@ class TuningModule(LightningModule, ABC):
             f"{type(self).__name__} takes its batches from a {self.data_module}: pass one as `datamodule`.",
         )
         progress.steps_per_epoch, progress.profiler = len(self.data.train_dataloader()), trainer.profiler
-        progress.max_steps, progress.max_epochs = (
-            trainer.max_steps,
-            -1 if trainer.max_epochs is None else trainer.max_epochs,
-        )
+        progress.max_steps = trainer.max_steps
+        progress.max_epochs = -1 if trainer.max_epochs is None else trainer.max_epochs
         if stage == "fit":
             preflight.check_fit(trainer, self.validates, self.learner.schedule, progress.total_steps)
             self._move_to(self.global_step)
@@ -573,10 +570,8 @@ class TuningModule(LightningModule, ABC):
         prompts = [Example(each.prompt, columns=getattr(each, "columns", {})) for each in rows]
         first = self._answered if batch_idx else 0
         self._answered = first + len(prompts)
-        sampling, greedy = (
-            Sampling(self.hparams.get("temperature", 1.0)),
-            self.hparams.get("val_greedy", False),
-        )
+        sampling = Sampling(self.hparams.get("temperature", 1.0))
+        greedy = self.hparams.get("val_greedy", False)
         options = {"places": range(first, self._answered), "batch_size": self.collector.batch_size}
         return self._respond(prompts, sampling, greedy=greedy, seed=self.seed, **options)
 

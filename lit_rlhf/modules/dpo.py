@@ -119,10 +119,8 @@ class DPOPolicy(Policy):
     def _terms(self, pairs: Pairs, labels: Sequence[int], logprobs: Tensor) -> dict[str, Tensor]:
         """From the labels' rows' summed log π [n], each pair's share [pairs]. Each label counts once, however many."""
         rows, places, shares = pairs.select(labels)
-        tokens, (every_row, every_pair, every_share) = (
-            pairs.rollout.loss_mask.sum(1),
-            pairs.select(range(len(pairs.labels))),
-        )
+        tokens = pairs.rollout.loss_mask.sum(1)
+        (every_row, every_pair, every_share) = pairs.select(range(len(pairs.labels)))
         chosen_tokens = float(tokens[every_row][every_pair[:, 0]].float() @ every_share)
         reference, lengths, places, shares = (
             upload(each, logprobs.device)
@@ -183,9 +181,8 @@ class DPOPolicy(Policy):
         opened = open_part("model")
         context = context_length(opened.config, opened.tokenizer) or 2 * _RESPONSE_TOKENS
         self._actor_settings.setdefault("max_new_tokens", min(_RESPONSE_TOKENS, context // 2))
-        self._actor_settings.setdefault(
-            "truncate", "start"
-        )  # a dialogue's last turn is what the responses answer
+        # A dialogue's last turn is what the responses answer.
+        self._actor_settings.setdefault("truncate", "start")
         super()._build(lambda _: opened, dtype)
 
     def _check_rows(self, records: Sequence[Label]) -> None:
@@ -216,9 +213,8 @@ class DPOPolicy(Policy):
 
     def _load_state(self, state: dict[str, Any], changed: set[str]) -> None:
         super()._load_state(state, changed)
-        if (
-            self._trainer and self.trainer.state.fn == "fit"
-        ):  # only a resume is sure to have the same reference
+        # Only a resume is sure to have the same reference.
+        if self._trainer and self.trainer.state.fn == "fit":
             self.reference_cache.load_state_dict(state["reference_logprobs"])
 
 

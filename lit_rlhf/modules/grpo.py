@@ -143,10 +143,8 @@ class GRPOPolicy(Policy):
         """`epochs` passes in shuffled minibatches. A response without a score counts nowhere."""
         mask = rollout.loss_mask & (rollout.stopped | (not self.mask_truncated_completions))[:, None]
         acts_on_all = bool(self.kl_coef or getattr(self.actor, "balancing", None))
-        has_gradient, steps = (
-            (mask & ((advantages.view(len(mask), -1) != 0) | acts_on_all)).any(1).tolist(),
-            [],
-        )
+        has_gradient = (mask & ((advantages.view(len(mask), -1) != 0) | acts_on_all)).any(1).tolist()
+        steps = []
         scored = rollout.has_score.nonzero()[:, 0].tolist()
         with self.phase("update"):
             for rows in shuffled_minibatches(

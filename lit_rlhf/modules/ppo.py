@@ -139,10 +139,8 @@ class PPOPolicy(Policy):
         if self.leave_one_out:
             groups = kept.view(-1, self.num_samples)
             scores = scores.masked_fill(~kept, torch.nan).view_as(groups)
-            scores, kept = (
-                group_advantages(scores, "leave_one_out").flatten(),
-                groups & (groups.sum(1, True) > 1),
-            )
+            scores = group_advantages(scores, "leave_one_out").flatten()
+            kept = groups & (groups.sum(1, True) > 1)
         mask = scored.loss_mask & kept.view(-1, 1)
         scored = replace(scored, missing=~kept.flatten())
         if not mask.any():

@@ -87,9 +87,8 @@ class Scores:
     extras: list[dict[str, Any]] = field(default_factory=list)  # from their `log_extra`, one a response
     failed: Tensor = _LATER  # [N, R], True where a reward has no score because it failed
     costs: dict[str, float] = field(default_factory=dict)  # each reward's failures, retries and seconds
-    dense: list[dict[int, DenseReward]] = field(
-        default_factory=list
-    )  # by response and reward, beside their totals
+    # By response and reward, beside their totals.
+    dense: list[dict[int, DenseReward]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.failed is None or self.failed.shape != self.values.shape:
@@ -105,10 +104,8 @@ class Scores:
         for name, cost in (item for part in parts for item in part.costs.items()):
             costs[name] = (max if name.startswith("time/") else sum)((costs.get(name, 0.0), cost))
         extras = [extra for part in parts for extra in part.extras]
-        scores, failed = (
-            torch.cat([part.values for part in parts]),
-            torch.cat([part.failed for part in parts]),
-        )
+        scores = torch.cat([part.values for part in parts])
+        failed = torch.cat([part.failed for part in parts])
         return cls(
             parts[0].names,
             scores,

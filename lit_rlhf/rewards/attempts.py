@@ -59,10 +59,8 @@ class Attempt:
 
     def begin(self, arguments: Mapping[str, Any], device: torch.device, watchdog: Watchdog) -> None:
         """A plain reward is done after this."""
-        reward, data = (
-            self.reward,
-            {name: each for name, each in arguments.items() if name not in _NOT_COPIED},
-        )
+        reward = self.reward
+        data = {name: each for name, each in arguments.items() if name not in _NOT_COPIED}
         hooks = {"log_metric": self.log_metric, "log_extra": self.log_extra}
         # A function gets copies, so that it cannot change the data or what the next reward sees.
         given = data if isinstance(reward.function, BuiltIn) else deepcopy(accepted(reward, data))
@@ -140,11 +138,16 @@ def attempt_all(
         if not waiting:
             return attempts
         tries = len(attempts[waiting[0]])
-        pause = min(FIRST_BACKOFF * 2 ** min(tries - 1, 20), LONGEST_BACKOFF)
+        pause = backoff(tries)
         for attempt in (attempts[index][-1] for index in waiting):
             cause = str(attempt.error).splitlines()[0]
             log.warning(f"{cause} (retry {tries} of {attempt.reward.retries}, in {pause:g} s)")
         watchdog.call(rewards[waiting[0]].name, math.inf, partial(time.sleep, pause))
+
+
+def backoff(tries: int) -> float:
+    """Seconds to wait after so many failures."""
+    return min(FIRST_BACKOFF * 2 ** min(tries - 1, 20), LONGEST_BACKOFF)
 
 
 def _may_retry(attempts: list[Attempt]) -> bool:

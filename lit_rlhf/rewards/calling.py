@@ -67,14 +67,14 @@ def require_columns(reward: Reward, columns: Collection[str]) -> None:
 
 def accepted(reward: Reward, offered: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that the reward takes. Options from its config are not overridden by a column."""
-    parameters = inspect.signature(reward.function).parameters
-    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     fixed = getattr(reward.function, "keywords", {})
-    return {
-        name: value
-        for name, value in offered.items()
-        if (takes_all or name in parameters) and name not in fixed
-    }
+    return {name: value for name, value in taken_by(reward.function, offered).items() if name not in fixed}
+
+
+def taken_by(function: Any, offered: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in offered.items() if takes_all or name in parameters}
 
 
 def blame(who: str, error: BaseException) -> UserError:

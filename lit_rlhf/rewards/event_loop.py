@@ -2,13 +2,14 @@
 
 import asyncio
 import os
-import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from typing import Any
+
+from lit_rlhf.rewards.threads import start_daemon
 
 
 @cache
@@ -21,7 +22,7 @@ def _loop(process: int) -> asyncio.AbstractEventLoop:
             with suppress(BaseException):  # a reward may stop the loop, or exit in one of its tasks
                 loop.run_forever()
 
-    threading.Thread(target=run, daemon=True).start()
+    start_daemon(run)
     return loop
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 
 from lit_rlhf.functional.losses import best_of_n_loss, pairwise_loss
+from lit_rlhf.functional.padding import upload
 from lit_rlhf.models.scorer import Encoded
 from lit_rlhf.records import Label
 
@@ -42,9 +43,9 @@ class EncodedLabel:
             return (rewards[0] - label.score).square()
         if label.difference is not None:
             return (rewards[1] - rewards[0] - label.difference).square()
-        better, worse = map(list, zip(*self.pairs, strict=True))
+        better, worse = upload(torch.tensor(self.pairs).T.contiguous(), rewards.device)
         if label.best is not None:
-            return best_of_n_loss(rewards[[label.best, *worse]], 0)
+            return best_of_n_loss(torch.cat([rewards[label.best, None], rewards[worse]]), 0)
         return pairwise_loss(rewards[better], rewards[worse])
 
 

@@ -6,6 +6,8 @@ from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, Literal
 
+from rapidfuzz.distance import LCSseq, Levenshtein
+
 from lit_rlhf.rewards.words import spaced, terms, tokens
 
 RougeVariant = Literal["rouge1", "rouge2", "rougeL"]
@@ -31,8 +33,12 @@ def rouge(response: str, references: Sequence[str], variant: RougeVariant, stem:
     """The best F1 over the references (Lin 2004)."""
     from rouge_score.rouge_scorer import RougeScorer
 
+    split = _stems if stem else terms
+    if variant == "rougeL":  # rouge_score's table in Python would take a tenth of a second on a long response
+        own, others = split(response), map(split, references)
+        return max(2 * LCSseq.similarity(own, other) / max(len(own) + len(other), 1) for other in others)
     # Its own tokenizer drops all but a-z and 0-9, and would give 0 to any Russian or Chinese text.
-    scorer = RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=_stems if stem else terms))
+    scorer = RougeScorer([variant], tokenizer=SimpleNamespace(tokenize=split))
     return float(scorer.score_multi(references, response)[variant].fmeasure)
 
 
@@ -57,10 +63,5 @@ def token_f1(response: str, references: Sequence[str]) -> float:
 
 def edit_rate(response: str, references: Sequence[str]) -> float:
     """Tokens inserted, deleted or replaced to reach the nearest reference, over the longer text's tokens."""
-    from torchmetrics.functional.text import word_error_rate
-
-    def rate(shorter: list[str], longer: list[str]) -> float:
-        return float(word_error_rate(" ".join(shorter), " ".join(longer))) if longer else 0.0
-
     own = tokens(response)
-    return min(rate(*sorted((own, tokens(each)), key=len)) for each in references)
+    return min(Levenshtein.normalized_distance(own, tokens(each)) for each in references)

@@ -2,12 +2,10 @@
 
 import inspect
 import math
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, fields, is_dataclass, replace
-from functools import partial, reduce
-from numbers import Integral, Real
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +21,7 @@ from lit_rlhf.common import (
     import_object,
     require,
 )
+from lit_rlhf.common.plain import UNIMPORTABLE, import_path, plain_values
 from lit_rlhf.common.secrets import hidden, revealed, scrubbed
 from lit_rlhf.rewards.built_ins.learned import LearnedReward
 from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
@@ -30,7 +29,6 @@ from lit_rlhf.rewards.builtin import BUILT_INS, BuiltIn
 Direction = Literal["higher", "lower"]
 Transform = Literal["sigmoid", "clip"]
 OnError = Literal["stop", "skip"]
-UNIMPORTABLE = "<not importable>"
 
 
 @dataclass
@@ -154,32 +152,6 @@ def _described(function: Any) -> dict[str, Any]:
             return {"reward": function.key, **options}
         return {"reward": import_path(type(function)), "init_args": options}
     return {"reward": import_path(function)}
-
-
-def import_path(target: Any) -> str:
-    module = sys.modules.get(getattr(target, "__module__", ""))
-    name = getattr(target, "__qualname__", "")
-    found = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
-    if module is None or found is not target:
-        raise TypeError(f"{target!r} cannot be imported.")
-    # A module that was named by its file has a name that no other process knows.
-    file = Path(getattr(module, "__file__", None) or "")
-    by_file = file.stem and module.__name__.startswith(f"{file.stem}_")
-    return f"{file if by_file else module.__name__}:{name}"
-
-
-def plain_values(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {plain_values(key): plain_values(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain_values(item) for item in value]
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, Path):
-        return str(value)
-    if isinstance(value, Real):  # such as NumPy's
-        return int(value) if isinstance(value, Integral) else float(value)
-    raise TypeError(f"{value!r} is not a plain value.")
 
 
 def from_spec(spec: Any) -> Reward:

@@ -205,10 +205,8 @@ class Collector:
         rollout = replace(rollout, reward_scores=scores, score=score, missing=missing)
         if not any(weights[column] for own in scores.dense for column in own):
             return rollout
-        factors, tokens = (
-            mix_factors(scores.values, self.reward_set.rewards, weights, self.mix),
-            torch.zeros(rollout.actions.shape),
-        )
+        factors = mix_factors(scores.values, self.reward_set.rewards, weights, self.mix)
+        tokens = torch.zeros(rollout.actions.shape)
         for row in (~missing & (rollout.stopped | (self.no_stop_score is None))).nonzero()[:, 0].tolist():
             for column, reward in scores.dense[row].items():
                 tokens[row] += factors[row, column] * placed(self.actor, rollout, row, reward)

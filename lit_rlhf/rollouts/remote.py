@@ -227,9 +227,9 @@ class ServerSampler:
 def _checksums(actor: CausalActor) -> list[int]:
     """Of the bits of this rank's trained weights, so that whatever has changed them is noticed."""
     weights = (local(each.detach()) for each in actor.model.parameters() if each.requires_grad)
-    return torch.stack(
-        [each.contiguous().view(torch.int16).sum(dtype=torch.int64) for each in weights]
-    ).tolist()
+    # In parts, as the sum first widens all its input.
+    parts = (part for each in weights for part in each.flatten().view(torch.int16).split(2**24))
+    return torch.stack([part.sum(dtype=torch.int64) for part in parts]).tolist()
 
 
 def _in_thread(work: Callable[[], Any]) -> "Future[Any]":

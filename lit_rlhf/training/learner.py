@@ -61,10 +61,8 @@ class Learner:
             len(self.strategy.optimizers) == 1 and not self.strategy.lr_scheduler_configs,
             "configure_optimizers must return one optimizer and no scheduler. Use schedule and warmup_steps.",
         )
-        self._step, factor = (
-            step + 1,
-            self.lr_scale * lr_factor(self.schedule, step, self.warmup_steps, total_steps),
-        )
+        self._step = step + 1
+        factor = self.lr_scale * lr_factor(self.schedule, step, self.warmup_steps, total_steps)
         for group in self.optimizer.param_groups:
             # The groups of a subclass's own optimizer have no name, and keep the learning rate that it gave them.
             full = (

@@ -221,11 +221,9 @@ class IterationLoop(_FitLoop):
 
     def _publish(self) -> None:
         """Bring the report and Lightning's own dictionaries of metrics up to date with each other."""
-        connector, results, metrics = (
-            self.trainer._logger_connector,
-            self._results,
-            self.module.report.metrics,
-        )
+        connector = self.trainer._logger_connector
+        results = self._results
+        metrics = self.module.report.metrics
         logged = results.metrics(on_step=True)
         self._take_logged(logged["log"])
         for result in results.values():

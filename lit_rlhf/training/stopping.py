@@ -32,9 +32,8 @@ class Stopper:
 
     def listen(self) -> None:
         """Pass on a request to stop, or learn of one."""
-        if (
-            self.trainer is not None and self.trainer.received_sigterm
-        ):  # without a RunFolder, Lightning listens
+        # Without a RunFolder, Lightning listens.
+        if self.trainer is not None and self.trainer.received_sigterm:
             stop_request.note(signal.SIGTERM)
         if self.ranks.size > 1:
             key, store = f"{self._prefix}/stop", self.ranks.store

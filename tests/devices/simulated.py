@@ -94,7 +94,10 @@ def _mixes_devices(operation, args, tensors):
 def _waits(operation, args, tensors, to_host):
     kind = operation.overloadpacket
     if kind in _BY_INDEX:
-        return any(_is_here(index) and index.dtype == torch.bool for index in args[1])
+        # An index on the host is uploaded by a copy that blocks.
+        return any(
+            index is not None and (index.dtype == torch.bool or not _is_here(index)) for index in args[1]
+        )
     return kind in _NEED_VALUES or (
         kind in _COPIES and (to_host or (kind is not aten._to_copy and not _is_here(tensors[0])))
     )

@@ -4,7 +4,7 @@ import lightning
 import pytest
 import torch
 
-from lit_rlhf import PPOPolicy, PromptDataModule, SCSTPolicy, SupervisedPolicy
+from lit_rlhf import LabelDataModule, PPOPolicy, PromptDataModule, RewardModel, SCSTPolicy, SupervisedPolicy
 from lit_rlhf.training.precision import warn_of_precision
 from tests import probes, tiny
 from tests.harness import Job, fit, load
@@ -88,3 +88,23 @@ def test_a_model_that_overflows_in_fp16_is_named(kind, warns, model, caplog):
     (module := SupervisedPolicy(model(kind))).build()
     warn_of_precision("16-mixed", module.actor, 1e-5)
     assert ("overflow" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("kind", ["llama", "bert"])
+def test_a_reward_is_not_rounded_to_16_bits(kind, model):
+    fit(
+        module := RewardModel(model(kind), normalize=False),
+        LabelDataModule(tiny.labels(8)),
+        max_steps=1,
+        precision="bf16-mixed",
+    )
+    with torch.autocast("cpu"):
+        rewards = module.scorer(module.scorer.encode("the film", tiny.prompts(8)))
+    assert (rewards != rewards.bfloat16()).any()
+
+
+def test_a_value_is_not_rounded_to_16_bits(model):
+    (module := PPOPolicy(model("llama"))).build()
+    torch.nn.init.ones_(module.actor.value_head.weight)
+    with torch.autocast("cpu"):
+        assert module.actor.value_head(torch.tensor([[4, 2**-8, *[0] * 14]]).bfloat16()) == 4 + 2**-8

@@ -27,9 +27,8 @@ def main() -> None:
             else None
         )
 
-    equal(
-        r"\boxed{\frac{x}{2}}", r"\boxed{0.5 x + 1}"
-    )  # the parser and sympy load on first use, off the clock
+    # The parser and sympy load on first use, off the clock.
+    equal(r"\boxed{\frac{x}{2}}", r"\boxed{0.5 x + 1}")
     print("ready", flush=True)
     for line in sys.stdin:
         right, given, seconds = json.loads(line)
