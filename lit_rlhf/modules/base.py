@@ -6,8 +6,9 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,7 +27,7 @@ from lit_rlhf.common import (
     local_path,
     require,
 )
-from lit_rlhf.common.secrets import hidden, holds_placeholder, revealed, scrub_command_line
+from lit_rlhf.common.secrets import hidden, scrub_command_line
 from lit_rlhf.common.seeding import run_seed, seed_globals
 from lit_rlhf.fast.allocator import keep_freed_memory, unmap_freed_memory
 from lit_rlhf.fast.attention import avoid_cudnn_attention
@@ -47,9 +48,15 @@ from lit_rlhf.models.loading.quantization import Quantize
 from lit_rlhf.models.loading.sources import Sources, with_moved_models
 from lit_rlhf.models.sharding import unsharded
 from lit_rlhf.models.text import Side
+from lit_rlhf.modules.hparams import (
+    ACTOR_SETTINGS,
+    NEVER_STORED_AS_GIVEN,
+    changed_options,
+    scoring_options,
+    with_secrets,
+)
 from lit_rlhf.modules.released import honour_overrides, with_released_names
 from lit_rlhf.records import Batch, Evaluation, Example, Prompt, Report
-from lit_rlhf.rewards.reward import comparable
 from lit_rlhf.rollouts.collector import Collector
 from lit_rlhf.rollouts.sampler import LocalSampler, Sampler
 from lit_rlhf.run.checkpoint import KEY, is_checkpoint, read_checkpoint
@@ -74,38 +81,6 @@ log = logging.getLogger("lit_rlhf")
 
 Opener = Callable[[str], Pretrained]
 """Gives a part of the module, `model` or `critic`, from its source or from a checkpoint."""
-
-ACTOR_SETTINGS = tuple(field.name for field in fields(ActorSettings) if field.name != "tokenizer_bos")
-_SCORING_OPTIONS = (
-    "rewards",
-    "mix",
-    "kl_coef",
-    "temperature",
-    "val_greedy",
-    "eval_samples",
-    "beta",
-    "margin",
-    "sft_coef",
-    "no_stop_score",
-    "reads",
-    "max_length",
-    "chat_template",
-    "tools",
-    "environment_factory",
-    "max_turns",
-)
-# These may hold models, clients or closures. And trust is given by whoever opens a checkpoint, not by the checkpoint.
-_NEVER_STORED_AS_GIVEN = (
-    "pretrained",
-    "tokenizer",
-    "lora",
-    "reference",
-    "critic",
-    "rewards",
-    "tools",
-    "environment_factory",
-    "trust_remote_code",
-)
 
 
 @with_released_names
@@ -428,9 +403,8 @@ class TuningModule(LightningModule, ABC):
 
     def scoring(self) -> dict[str, Any]:
         """The options that `val/score` depends on. Scores under different ones cannot be compared."""
-        options = {name: self.hparams.get(name) for name in (*ACTOR_SETTINGS, *_SCORING_OPTIONS)}
         rows = {"rows": self.data.validation_fingerprint} if self._trainer and self.data else {}
-        return options | {"rewards": comparable(options["rewards"])} | rows
+        return scoring_options(self.hparams) | rows
 
     def snapshot(self) -> dict[str, Any]:
         """A copy on the CPU of all that training changes. A callback may keep it in its `state_dict`."""
@@ -492,11 +466,7 @@ class TuningModule(LightningModule, ABC):
             preflight.check_fit(trainer, self.validates, self.learner.schedule, progress.total_steps)
             self._move_to(self.global_step)
         if self.ranks.size > 1:
-            clock.now = self.ranks.on_first(lambda: clock.now)
-            # A local model is known by a digest of all its weights, which a node reads once.
-            self.sources.resolved |= self.ranks.on_node(
-                lambda: {name: self.sources.resolve(name) for name in self.sources.named}
-            )
+            self._agree_over_ranks()
         self.ranks.gather(self._prepare)
         if self.data.check_rows(self._check_rows, self.ranks) and stage == "fit":  # some were left out
             progress.steps_per_epoch = len(self.data.train_dataloader())
@@ -505,10 +475,15 @@ class TuningModule(LightningModule, ABC):
             require_same_on_all_ranks(self.ranks.gather(self._identity))
         if stage == "fit":
             found = self.ranks.gather(lambda: notices_of(self))
-            for notice in (
-                dict.fromkeys(line for lines in found for line in lines) if self.ranks.rank == 0 else ()
-            ):
+            for notice in dict.fromkeys(chain(*found)) if self.ranks.rank == 0 else ():
                 log.warning(notice)
+
+    def _agree_over_ranks(self) -> None:
+        clock.now = self.ranks.on_first(lambda: clock.now)
+        # A local model is known by a digest of all its weights, which a node reads once.
+        self.sources.resolved |= self.ranks.on_node(
+            lambda: {name: self.sources.resolve(name) for name in self.sources.named}
+        )
 
     def _move_to(self, step: int) -> None:
         loop.set_position(self.trainer, step, self.steps_per_epoch)
@@ -588,7 +563,7 @@ class TuningModule(LightningModule, ABC):
         self, *args: Any, ignore: Any = None, frame: Any = None, logger: bool = True
     ) -> None:
         """Store the options as plain values, also when a subclass calls this again."""
-        ignore = [*as_list(ignore), *_NEVER_STORED_AS_GIVEN, *self.without_options]
+        ignore = [*as_list(ignore), *NEVER_STORED_AS_GIVEN, *self.without_options]
         super().save_hyperparameters(*args, ignore=ignore, frame=frame or sys._getframe(1), logger=logger)
         self._store_options(
             **{name: str(value) for name, value in self.hparams.items() if isinstance(value, Path)}
@@ -638,11 +613,7 @@ class TuningModule(LightningModule, ABC):
         if not (isinstance(checkpoint_path, str | Path) and is_checkpoint(checkpoint_path)):
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         checkpoint = with_moved_models(read_checkpoint(checkpoint_path), checkpoint_path)
-        for name, value in checkpoint[
-            "hyper_parameters"
-        ].items():  # a reward asks for its secrets when it is made
-            if name not in ("rewards", *kwargs) and holds_placeholder(value):
-                kwargs[name] = revealed(value)
+        kwargs = with_secrets(checkpoint["hyper_parameters"], kwargs)
         if len(args) > 1 or "hparams_file" in kwargs:
             return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
         device = args[0] if args else kwargs.pop("map_location", None)
@@ -671,11 +642,7 @@ class TuningModule(LightningModule, ABC):
             self._move_to(checkpoint["global_step"])
         elif self._trainer is not None and self.trainer.evaluating:
             self.data.require_unseen(ours["identity"], "test" if self.trainer.testing else "val")
-        before, now = (
-            hidden(dict(each)) | {"rewards": comparable(each.get("rewards"))}
-            for each in (checkpoint["hyper_parameters"], self.hparams)
-        )
-        changed = {name for name, value in now.items() if before.get(name, value) != value}
+        changed = changed_options(checkpoint["hyper_parameters"], self.hparams)
         if resumes and (data_changed or retokenized(self) or "chat_template" in changed):
             changed.add("data")
         self._load_state(ours["state"], changed)

@@ -108,14 +108,14 @@ class GRPOPolicy(Policy):
         """
         k, rows, size = self.num_samples, self.data.splits["train"], len(first) // self.num_samples
         order, rounds = permutation(len(rows), self.seed, "refill", self.report.step).tolist(), [first]
-        while (found := sum(int(groups_with_signal(each, k).sum()) for each in rounds)) < size and len(
-            rounds
-        ) < most_rounds:
+        found = int(groups_with_signal(first, k).sum())
+        while found < size and len(rounds) < most_rounds:
             indices = [
                 order[place % len(order)] for place in range((len(rounds) - 1) * size, len(rounds) * size)
             ]
             batch = Batch([rows[index] for index in indices], indices)
             rounds.append(self.score_rollout(batch, self.roll_out(batch, first_row=len(rounds) * size)))
+            found += int(groups_with_signal(rounds[-1], k).sum())
         self.record({"sampling_rounds": len(rounds), "groups": min(found, size)})
         if not found:
             if self.ranks.rank == 0:

@@ -17,7 +17,8 @@ from lit_rlhf.models.families import load_actor
 from lit_rlhf.models.loading.loaded import Model
 from lit_rlhf.models.scorer import Reads, Scorer, load_scorer
 from lit_rlhf.models.sharding import unsharded
-from lit_rlhf.modules.base import ACTOR_SETTINGS, Opener, TuningModule
+from lit_rlhf.modules.base import Opener, TuningModule
+from lit_rlhf.modules.hparams import ACTOR_SETTINGS
 from lit_rlhf.records import Batch, Evaluation, Label, Prompt, Sample
 from lit_rlhf.rewards.labels import EncodedLabel, label_metrics, label_scale
 from lit_rlhf.training.memory import Workload
