@@ -7,11 +7,19 @@ from pathlib import Path
 os.environ.update(WANDB_MODE="offline", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
 os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8")  # without which cuBLAS cannot repeat its results
-os.environ.update(PYTHONPATH=str(Path(__file__).parents[1]), TORCH_CPP_LOG_LEVEL="ERROR")
+os.environ.update(TORCH_CPP_LOG_LEVEL="ERROR")
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")])
+)
 
 from unittest.mock import patch
 
 import pytest
+
+
+def pytest_configure(config):
+    if "gpu" not in config.option.markexpr:  # the other tests mean the same on any machine
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_runtest_setup(item):

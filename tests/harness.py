@@ -73,6 +73,11 @@ class Signaller(lightning.Callback):
             os.kill(os.getpid(), number)
 
 
+class SaysOfGraphs(lightning.Callback):
+    def on_train_end(self, trainer, module):
+        print("decoded by graphs" if module.actor.has_graphs else "decoded without graphs")
+
+
 def make_trainer(*callbacks, **options):
     quiet = {
         "logger": False,
@@ -148,6 +153,8 @@ class Job:
 
     def __init__(self, function, *arguments, ranks=1, per_node=None, **environment):
         port = free_port()
+        # CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn") if "cuda" in arguments else _CONTEXT
         self.outputs = [Path.cwd() / f"rank{rank}-{port}.out" for rank in range(ranks)]
         self.processes = []
         for rank, output in enumerate(self.outputs):
@@ -158,11 +165,13 @@ class Job:
                 "MASTER_ADDR": "127.0.0.1",
                 "MASTER_PORT": port,
             }
+            if "NCCL_HOSTID" in environment:
+                cluster["NCCL_HOSTID"] = f"node{rank}"
             variables = {
                 name: str(value) for name, value in (environment | (cluster if ranks > 1 else {})).items()
             }
             self.processes.append(
-                _CONTEXT.Process(target=_rank_main, args=(function, arguments, Path.cwd(), variables, output))
+                context.Process(target=_rank_main, args=(function, arguments, Path.cwd(), variables, output))
             )
             self.processes[-1].start()
 
@@ -197,6 +206,11 @@ class Job:
 
 
 def cli_job(strategy, *arguments, **environment):
+    if "cuda" in arguments and strategy != "single" and torch.cuda.device_count() == 1:
+        # NCCL lets two ranks share a GPU only if it takes them for two hosts. They then talk over loopback.
+        flags = ["--trainer.strategy", strategy, "--trainer.devices", 1, "--trainer.num_nodes", 2]
+        nccl = {"NCCL_HOSTID": "", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": 1}
+        return Job(cli_main, *arguments, *flags, ranks=2, per_node=1, **nccl, **environment)
     return Job(
         cli_main, *arguments, *strategy_flags(strategy), ranks=1 if strategy == "single" else 2, **environment
     )

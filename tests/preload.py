@@ -2,7 +2,10 @@
 
 import gc
 import importlib
+import os
 import pkgutil
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the imports below would start CUDA, which does not survive a fork
 
 import lit_rlhf
 from lit_rlhf.models.loading.quantization import import_bitsandbytes

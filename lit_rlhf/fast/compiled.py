@@ -18,8 +18,8 @@ _MAX_SIZES = 64
 def step(
     model: Any, head: LinearHead, cache: list[Tensor], tokens: Tensor, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Every slot's token and position [S] give hidden states [S, H] and logits [S, V]. Free slots run too."""
-    layout = Step(cache, positions, [Run(slice(None), cache[0].shape[2], is_even=False)], None)
+    """The first S slots' tokens and positions [S] give hidden states [S, H] and logits [S, V]. Free slots run too."""
+    layout = Step(cache, positions, [Run(slice(len(tokens)), cache[0].shape[2], is_even=False)], None)
     hidden = model.base_model(**laid_out(layout, tokens[:, None], positions[:, None]), use_cache=False)[0][
         :, 0
     ]
@@ -40,6 +40,10 @@ class StaticStep:
     @staticmethod
     def rounded(size: int) -> int:
         return 1 << (size - 1).bit_length()
+
+    @staticmethod
+    def rows(live: int, slots: int) -> int:
+        return slots
 
     def __call__(
         self, model: Any, cache: list[Tensor], tokens: Tensor, positions: Tensor

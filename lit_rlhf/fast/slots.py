@@ -4,13 +4,12 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lit_rlhf.fast.compiled import StaticStep
 from lit_rlhf.fast.head import ModelOutput, run_model
 from lit_rlhf.fast.layouts import causal_mask, laid_out
 from lit_rlhf.fast.steps import Prefill, Prefix, Run, SharedPrompts, Step
@@ -22,6 +21,20 @@ MIN_SHARED_KEYS = 512
 # On a CPU, slots are kept in tiers by their rows' age, so that attention reads little beyond a row's end.
 MIN_TIER, _MOST_TIERS, _PADDING_PER_RUN = 8, 6, 256
 PREFILL_TOKENS = 4096  # in one pass
+
+
+class FixedStep(Protocol):
+    """A step whose shapes do not follow the rows: `compiled.StaticStep` or `graphs.GraphedStep`."""
+
+    def rounded(self, size: int) -> int:
+        """The slots or the length to give the cache."""
+
+    def rows(self, live: int, slots: int) -> int:
+        """How many of the first slots to run."""
+
+    def __call__(
+        self, model: Any, cache: list[Tensor], tokens: Tensor, positions: Tensor
+    ) -> tuple[Tensor, Tensor]: ...
 
 
 class _Read(NamedTuple):
@@ -43,7 +56,7 @@ class SlotDecoder:
     """The live rows fill the first slots. With `may_share`, prompts are held apart from them, each once."""
 
     def __init__(
-        self, model: Any, slots: int, *, may_share: bool = False, static: StaticStep | None = None
+        self, model: Any, slots: int, *, may_share: bool = False, static: FixedStep | None = None
     ) -> None:
         self.model, self.slots, self.static = model, slots, static
         self.in_tiers = model.device.type == "cpu" and static is None
@@ -100,7 +113,7 @@ class SlotDecoder:
         self._share()
 
     def advance(self, tokens: Tensor) -> ModelOutput:
-        count = len(self.cache[0]) if self.static else len(self.rows)
+        count = self.static.rows(len(self.rows), len(self.cache[0])) if self.static else len(self.rows)
         table = [[0] * count for _ in range(4)]
         for index, row in enumerate(self.rows):
             table[0][row.slot], table[1][index] = index, row.slot

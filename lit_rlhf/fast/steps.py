@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from lit_rlhf.fast.layouts import Scoring, attend, attend_causally, causal_mask
 from lit_rlhf.fast.packing import Packed
@@ -60,6 +61,14 @@ class Run(NamedTuple):
     is_even: bool  # all have just that many
 
 
+class _Spans(NamedTuple):
+    """Where each of m sequences begins among all queries [m + 1] and all keys [m + 1], and its number of keys [m]."""
+
+    queries: Tensor
+    starts: Tensor
+    lengths: Tensor
+
+
 class Step:
     """One new token in each of the first n slots of a cache [slots, key heads, capacity, D].
 
@@ -73,6 +82,7 @@ class Step:
         self.cache, self.places, self.runs, self.shared = cache, places, runs, shared
         self.slots = torch.arange(len(places), device=places.device)
         self.masks: dict[int | None, list[Tensor | None]] = {}
+        self.spans: dict[tuple[int, int, int | None], _Spans] = {}
         self.at = 0
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -80,6 +90,27 @@ class Step:
         keys[self.slots, :, self.places] = key[:, :, 0].to(keys.dtype)
         values[self.slots, :, self.places] = value[:, :, 0]
         grouped = query.reshape(len(key), key.shape[1], -1, key.shape[3]).to(keys.dtype)
+        self.at += 2
+        has_flash = self.shared is None and _has_flash(grouped, keys, values, scoring)
+        output = (self._by_lengths if has_flash else self._by_masks)(grouped, keys, values, scoring)
+        return output.reshape(len(key), 1, query.shape[1], -1)
+
+    def _by_lengths(self, grouped: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+        """FlashAttention, with each slot's key head as a sequence. It reads no key past a row's end."""
+        (rows, heads, group, width), capacity = grouped.shape, keys.shape[2]
+        if (kind := (heads, group, scoring.window)) not in self.spans:
+            lengths = (self.places + 1)[:, None].expand(-1, heads).flatten()
+            seen = lengths.clamp(max=scoring.window or capacity)
+            edges = torch.arange(rows * heads + 1, device=keys.device)
+            starts = edges * capacity + pad(lengths - seen, (0, 1))
+            self.spans[kind] = _Spans((edges * group).int(), starts.int(), seen.int())
+        spans, flat = self.spans[kind], (each.reshape(-1, 1, width) for each in (grouped, keys, values))
+        return torch.ops.aten._flash_attention_forward(
+            *flat, spans.queries, spans.starts, group, capacity, 0.0, False, False,
+            scale=scoring.scale, seqused_k=spans.lengths,
+        )[0]  # fmt: skip
+
+    def _by_masks(self, grouped: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
         parts = [
             (grouped[slots], keys[slots, :, :length], values[slots, :, :length], mask)
             for (slots, length, _), mask in zip(
@@ -87,12 +118,9 @@ class Step:
             )
         ]
         if self.shared is None:
-            output = _joined([attend(*part[:3], scoring, part[3], causal=False) for part in parts])
-        else:
-            outputs, log_sums = zip(*(_with_log_sum(*part, scoring) for part in parts), strict=True)
-            output = self._with_prompts(self.shared, grouped, _joined(outputs), _joined(log_sums), scoring)
-        self.at += 2
-        return output.reshape(len(key), 1, query.shape[1], -1)
+            return _joined([attend(*part[:3], scoring, part[3], causal=False) for part in parts])
+        outputs, log_sums = zip(*(_with_log_sum(*part, scoring) for part in parts), strict=True)
+        return self._with_prompts(self.shared, grouped, _joined(outputs), _joined(log_sums), scoring)
 
     def _masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor | None]:
         if window not in self.masks:
@@ -109,7 +137,9 @@ class Step:
     ) -> Tensor:
         """A softmax over two sets of keys is the mean of the two, weighted by their sums of exp(score)."""
         queries = grouped[shared.members].transpose(1, 2).flatten(2, 3)
-        found = _with_log_sum(queries, shared.cache[self.at], shared.cache[self.at + 1], shared.mask, scoring)
+        found = _with_log_sum(
+            queries, shared.cache[self.at - 2], shared.cache[self.at - 1], shared.mask, scoring
+        )
         output, log_sum = (
             each.unflatten(2, (shared.members.shape[1], -1))
             .transpose(1, 2)
@@ -118,6 +148,17 @@ class Step:
             for each in found
         )
         return own.lerp(output, torch.sigmoid(log_sum - own_log_sum)[..., None].to(own.dtype))
+
+
+def _has_flash(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> bool:
+    cuda = torch.backends.cuda
+    return (
+        query.is_cuda
+        and not (scoring.cap or torch.version.hip or query.shape[3] % 8)
+        and cuda.can_use_flash_attention(
+            cuda.SDPAParams(query, key[: len(query)], value[: len(query)], None, 0.0, False, False)
+        )
+    )
 
 
 def _with_log_sum(

@@ -78,7 +78,8 @@ def trial(fast: Callable[[], list[Tensor]], plain: Callable[[], list[Tensor]]) -
             raise
         raise Unfit(f"its code refuses that ({first_line(error)})") from error
     for one, other in zip(found, expected, strict=True):
-        tolerance = 1e-4 if other.dtype == torch.float32 else 5e-2
+        in_fp32 = other.dtype == torch.float32 and not torch.is_autocast_enabled(other.device.type)
+        tolerance = 1e-4 if in_fp32 else 5e-2
         gap = (one.float() - other.float()).norm()
         need(gap <= tolerance * other.float().norm(), "in a trial, that changed its results")
 

@@ -10,13 +10,15 @@ from transformers import AutoModelForCausalLM
 
 from lit_rlhf.common import require
 from lit_rlhf.fast.compiled import StaticStep
+from lit_rlhf.fast.graphs import GraphedStep
 from lit_rlhf.fast.packing import Packer, padded
-from lit_rlhf.fast.slots import SlotDecoder
+from lit_rlhf.fast.slots import FixedStep, SlotDecoder
 from lit_rlhf.fast.switch import fits, takes
 from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.models.balancing import BalancingLoss
 from lit_rlhf.models.decoders import CachedDecoder, PlainDecoder, RestartingDecoder
 from lit_rlhf.models.decoding import TokenActor, decoding_trial
+from lit_rlhf.models.sharding import is_whole
 from lit_rlhf.models.targets import Target, Targets
 from lit_rlhf.models.text import context_length, text_ids
 from lit_rlhf.models.writing import Batcher, Decoder, Waves
@@ -49,9 +51,8 @@ class CausalActor(TokenActor):
 
     def __init__(self, model: Any, tokenizer: Any, settings: ActorSettings) -> None:
         self.packer = Packer(model)
-        if (
-            model.dtype == torch.float32 and model.device.type != "meta"
-        ):  # in 16 bits, rounding could look like it
+        # In 16 bits, rounding could look like a leak between rows.
+        if model.dtype == torch.float32 and model.device.type != "meta":
             _require_rows_apart(model)
         self.has_slots = self.packer.fits and fits(
             model, "continuous batching", _check(model, SlotDecoder(model, 3))
@@ -60,6 +61,7 @@ class CausalActor(TokenActor):
             model, "transformers' KV cache", _check(model, Waves(partial(CachedDecoder, model), 3))
         )
         self.static_step: StaticStep | None = None
+        self.has_graphs: bool | None = None  # known once it has sampled on a GPU
         super().__init__(model, tokenizer, settings)
         self.targets = Targets(self.template, self.ends)
         if (length := context_length(model.config, tokenizer)) is not None:
@@ -88,8 +90,17 @@ class CausalActor(TokenActor):
 
     def _batcher(self, requests: Requests, slots: int) -> Batcher:
         if self.has_slots and not self.packer.depends_on_length(requests.longest):
-            return SlotDecoder(self.model, slots, may_share=not requests.continues, static=self.static_step)
+            return SlotDecoder(self.model, slots, may_share=not requests.continues, static=self._fixed_step())
         return super()._batcher(requests, slots)
+
+    def _fixed_step(self) -> FixedStep | None:
+        model, head = self.model, self.fused_head
+        if self.static_step or head is None or model.device.type != "cuda" or not is_whole(model):
+            return self.static_step
+        if self.has_graphs is None:
+            decoder = SlotDecoder(model, 3, static=GraphedStep(head, on_trial=True))
+            self.has_graphs = takes(model, "CUDA graphs", _check(model, decoder))
+        return GraphedStep(head) if self.has_graphs else None
 
     def _decoder(self, prompts: list[tuple[int, ...]]) -> Decoder:
         if not self.cached:

@@ -81,6 +81,8 @@ def test_compiled_decoding_is_one_graph_and_trains_alike(lora, model, monkeypatc
 
 
 @pytest.mark.gpu
+# Inductor's pickler looks through every module, jsonargparse's deprecated ones too.
+@pytest.mark.filterwarnings("ignore::jsonargparse._deprecated.JsonargparseDeprecationWarning")
 def test_compiled_decoding_on_a_gpu(model, actor_at):
     actor = actor_at(model("llama"), max_new_tokens=20).cuda()
     actor.compile_decoding(torch.device("cuda"))

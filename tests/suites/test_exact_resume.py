@@ -75,10 +75,15 @@ def test_resume_is_exact_in_16_bits_with_gradient_checkpointing(strategy, precis
 @pytest.mark.parametrize("strategy", ["single", "ddp", "fsdp"])
 @pytest.mark.parametrize("case", CASES)
 def test_resume_on_a_gpu(case, strategy, precision, model):
-    if strategy != "single" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
     flags = ["--trainer.accelerator", "cuda", "--trainer.precision", precision, "--trainer.devices", 1]
-    interrupt_and_resume(write_case(case, model), strategy, *flags, "--trainer.deterministic", "true")
+    interrupt_and_resume(
+        write_case(case, model),
+        strategy,
+        *flags,
+        "--trainer.deterministic",
+        "true",
+        kill=strategy == "single",
+    )
     assert_same_run("whole", "broken")
 
 
