@@ -19,7 +19,7 @@ def environment(threads: int = 1) -> dict[str, str]:
         "TRANSFORMERS_VERBOSITY": "error",
         **os.environ,
         **dict.fromkeys(pools, str(threads)),
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         "PYTHONUNBUFFERED": "1",
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",

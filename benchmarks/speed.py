@@ -16,7 +16,9 @@ Workloads, the first five on SmolLM2-135M-Instruct and the others on distilgpt2:
   rloo        4 prompts × 8 samples of those lengths. KL to a reference, a reward that costs nothing, one update.
   reward      16 pairs that each share a 32-token prompt. Response lengths are log-normal, with mean 40 and at most 128.
   reward_hh   16 pairs of at most 256 tokens from HH-RLHF's harmless test set (Bai et al. 2022).
-`--device cuda` takes random models: a 12-layer GPT-2, and for the long workloads a Llama of 0.7B and 512 tokens.
+`--device cuda` runs in bf16-mixed on random models: a 12-layer GPT-2 and, for the long workloads and dpo, Llama 3's 1B.
+Those have 16 questions × 8 samples of 512 tokens, or with `--size gpu_8b` 8 × 8 on its 8B. Our token budgets choose the
+micro-batches, and TRL takes 32 responses at a time, or 16 on the 8B.
 
 Timing. Each side has its own process, and their order reverses each round. An iteration lasts from the end of the one
 before, so a trainer's overhead counts. The first is a warm-up. Memory is the peak resident size, or what torch
@@ -26,10 +28,10 @@ Equal work. Under distilgpt2 the end token lies outside the vocabulary, so every
 lengths are sampled, TRL's time is scaled to our count of tokens. Hooks count the sequences and tokens that get a
 gradient and the optimizer steps, and the script fails if a side differs from the workload.
 
-TRL has fused AdamW, fp32, and no activation checkpointing, dropout, logging or saving. Its PPO prompts and its pairs
-are tokenised beforehand, and ours on the clock. Its PPO does not clip gradients, and ours does. `trl` has the stock
+TRL has fused AdamW, our precision, and no activation checkpointing, dropout, logging or saving. Its PPO prompts and its
+pairs are tokenised beforehand, and ours on the clock. Its PPO does not clip gradients; ours does. `trl` has the stock
 allocator, `trl_tuned` the settings that lit-rlhf gives itself, and `trl_sorted` also sorts each batch of pairs by
-length and accumulates it in four parts.
+length and accumulates it in four parts. `trl_batching` generates by transformers' continuous batching, on a GPU.
 
 The limit counts matrix products alone: a shared prompt once, no padding, the LM head on responses only, and a backward
 pass as two forward passes, or under LoRA as one. Their rate is the best that this run measures.
@@ -56,7 +58,7 @@ from benchmarks.timing.models import prepared
 from benchmarks.timing.sizes import SIZES, chat_workload, make_workload
 from benchmarks.timing.workloads import Workload, real_pairs
 from benchmarks.trl_environments import TRL, TRL_WITH_PPO, trl_python
-from benchmarks.trl_settings import TUNED_ALLOCATOR
+from benchmarks.trl_settings import CONTINUOUS_BATCHING, TUNED_ALLOCATOR
 from benchmarks.workers import call
 
 SHORT, ON_PAIRS = ("ppo", "ppo_shared", "rloo", "reward"), ("dpo", "reward_hh")
@@ -66,6 +68,7 @@ SIDES = {
     "trl": "TRL",
     "trl_tuned": "TRL, tuned allocator",
     "trl_sorted": "TRL, tuned allocator, sorted micro-batches",
+    "trl_batching": "TRL, continuous batching",
 }
 HH_FILE, GSM8K_FILE = "hh_rlhf/harmless-base/test.jsonl.gz", "gsm8k/test.jsonl"
 
@@ -81,7 +84,7 @@ def parse() -> argparse.Namespace:
         choices=WORKLOADS,
         help="default: all but ragged and even; dpo and reward_hh need --data",
     )
-    add("--sides", nargs="+", choices=SIDES, default=list(SIDES), help="trl_sorted applies to pairs")
+    add("--sides", nargs="+", choices=SIDES, default=list(SIDES)[:-1], help="trl_sorted applies to pairs")
     add("--rounds", type=positive, default=2, help="processes a side (default: 2)")
     add("--iterations", type=positive, help="timed in each process (default: 1; cuda: 5)")
     add("--warmup", type=int, default=1, help="iterations before those (default: 1)")
@@ -124,7 +127,7 @@ def build(name: str, options: argparse.Namespace) -> Workload:
         workload = make_workload(name.removesuffix("_hh"), size, iterations)
     else:
         workload = chat_workload(name, size, iterations, options.data and options.data / GSM8K_FILE)
-    workload = replace(workload, warmup=options.warmup, device=options.device)
+    workload = replace(workload, warmup=options.warmup, device=options.device, bf16=options.device == "cuda")
     if name in ON_PAIRS:
         tokenizer = AutoTokenizer.from_pretrained(workload.scorer)
         pairs, share = real_pairs(tokenizer, options.data / HH_FILE, size.longest_real_pair)
@@ -143,16 +146,21 @@ def run_of(name: str, side: str) -> tuple[str, str] | None:
     """The run that gives this side's figure. TRL has no shared trunk, so its one PPO run serves both."""
     if side == "trl_sorted" and name not in ("reward", *ON_PAIRS):
         return None
+    if side == "trl_batching" and name in (*SHORT, *ON_PAIRS):
+        return None
     return ("ppo" if name == "ppo_shared" and side != "ours" else name), side
 
 
 def run_side(side: str, workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
     if side == "ours":
         request = replace(workload, options=dict(options.ours), profile=options.profile)
+        request = replace(request, micro_batch=None) if options.device == "cuda" else request
         result = call("benchmarks.timing.ours", asdict(request), options.threads)
     else:
         python = trl_python(TRL_WITH_PPO if workload.method == "ppo" else TRL)
         request = replace(workload, micro_batch=workload.batch // 4) if side == "trl_sorted" else workload
+        if side == "trl_batching":
+            request = replace(request, options=CONTINUOUS_BATCHING)
         variables = {} if side == "trl" else TUNED_ALLOCATOR
         result = call("benchmarks.timing.theirs", asdict(request), options.threads, python, variables)
     require_work(SIDES[side], result, workload, options.threads)
@@ -232,8 +240,11 @@ def main() -> None:
     show_our_insides(results)
     header = ["Workload", "Side", "Seconds (range)", "Over ours", "Of the peak", "Memory, GB", "Ours of it"]
     print(table(header, (row for _, rows in summaries.values() for row in rows)))
+    precision = "bf16-mixed" if options.device == "cuda" else "fp32"
     gpu = f"{torch.cuda.get_device_name()}, " if options.device == "cuda" else ""
-    print(f"{gpu}{machine(options.threads)}, TRL {TRL} ({TRL_WITH_PPO} for PPO). fp32, size {options.size}.")
+    print(
+        f"{gpu}{machine(options.threads)}, TRL {TRL} ({TRL_WITH_PPO} for PPO). {precision}, size {options.size}."
+    )
     print(
         f"Each side: {options.rounds} × {options.iterations} timed iterations, with equal tokens and updates."
     )
@@ -241,7 +252,7 @@ def main() -> None:
         "Matrix-product peak:", ", ".join(f"{name} {peak / 1e9:,.0f} GFLOP/s" for name, peak in peaks.items())
     )
     if options.json:
-        keys = ("ours", "trl", "trl_tuned", "trl_sorted", "limit")
+        keys = (*SIDES, "limit")
         print(
             json.dumps(
                 {name: {k: each[k] for k in keys if k in each} for name, (each, _) in summaries.items()}

@@ -4,11 +4,12 @@ from lightning import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 
-def bare_trainer(steps: int, callbacks: list[Callback], device: str = "cpu") -> Trainer:
+def bare_trainer(steps: int, callbacks: list[Callback], device: str = "cpu", bf16: bool = False) -> Trainer:
     """Like TRL's here, it logs, shows and saves nothing unless a callback does."""
     return Trainer(
         accelerator=device,
         devices=1,
+        precision="bf16-mixed" if bf16 else "32-true",
         max_steps=steps,
         callbacks=callbacks,
         logger=False,

@@ -25,6 +25,8 @@ CACHE = Path(os.environ.get("LIT_RLHF_CACHE", "~/.cache/lit-rlhf")).expanduser()
 
 def trl_python(release: str = TRL, cache: Path = CACHE) -> Path:
     """The interpreter that has this release of TRL."""
+    if find_spec("trl") and version("trl") == release:
+        return Path(sys.executable)
     pins = [f"trl=={release}", *(f"{name}=={version(name)}" for name in ("torch", "transformers"))]
     key = hashlib.sha256(repr((sys.prefix, sys.version, pins)).encode()).hexdigest()[:8]
     folder = cache.resolve() / f"trl-{release}-{key}"

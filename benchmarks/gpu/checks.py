@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -138,15 +138,19 @@ def resume(machine: Machine) -> Finding:
     return f"largest gap in a weight: {gap:g}", gap == 0
 
 
-def _policy(machine: Machine, lora: bool = False) -> SCSTPolicy:
+def _policy(machine: Machine) -> SCSTPolicy:
     options = {"num_samples": _SAMPLES, "lr": _LR, "kl_coef": _KL_COEF, "max_new_tokens": machine.new_tokens}
-    return SCSTPolicy(machine.model, rewards=even_share, lora=lora, **options)
+    return SCSTPolicy(machine.model, rewards=even_share, **options)
 
 
 def memory(machine: Machine, lora: bool = False) -> Finding:
+    """Of PPO with one response a prompt. The estimate is for that worst case, in which no prompt is shared."""
     if on_gpu := machine.device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    _fit(machine, module := _policy(machine, lora), 2)
+    module = PPOPolicy(
+        machine.model, rewards=even_share, lora=lora, epochs=1, max_new_tokens=machine.new_tokens
+    )
+    _fit(replace(machine, prompts=machine.prompts * _SAMPLES), module, 2)
     expected = max(module.expected_memory.values())
     if not on_gpu:
         return f"expected {expected / 1e9:.2f} GB; only a GPU's can be measured", None
@@ -221,7 +225,7 @@ def dpo(machine: Machine) -> Finding:
 
 @torch.no_grad()
 def compiled_step(machine: Machine) -> Finding:
-    """With LoRA, refilled slots and free ones. On a GPU it must be replayed as a CUDA graph, and be the faster."""
+    """With LoRA, refilled slots and free ones. On a GPU it must be a CUDA graph too, and faster than the default."""
     module = GRPOPolicy(machine.model, lora=True, max_new_tokens=machine.new_tokens)
     module.build()
     actor: Any = module.actor.to(machine.device, torch.bfloat16)
@@ -242,7 +246,7 @@ def compiled_step(machine: Machine) -> Finding:
         float((actor(each).logprobs.cpu() - each.old_logprobs).abs().mean()) for each in (static, eager)
     )
     skips = torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    found = f"{seconds:.2f} s, eager {eager_seconds:.2f} s; {skips} graphs skipped; gap to a full pass {gap:.4f} nats"
+    found = f"{seconds:.2f} s, without {eager_seconds:.2f} s; {skips} graphs skipped; gap to a full pass {gap:.4f} nats"
     return found, gap <= 2 * eager_gap + 1e-3 and not skips and (seconds < eager_seconds or not on_gpu)
 
 

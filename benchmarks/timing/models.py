@@ -12,6 +12,7 @@ from filelock import FileLock
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import WordLevel
 
+from benchmarks.gpu.models import SHAPES, config_of
 from benchmarks.trl_environments import CACHE
 
 
@@ -64,6 +65,21 @@ class RandomLlama(RandomGPT2):
         return tokenizer
 
 
+@dataclass(frozen=True)
+class Llama3(RandomLlama):
+    """The shape of Llama 3's 1B or 8B."""
+
+    @classmethod
+    def of(cls, shape: str) -> "Llama3":
+        vocabulary, width, _, layers, *_ = SHAPES[shape]
+        return cls(layers, width, vocabulary)
+
+    def config(self) -> Any:
+        config = next(config_of(shape) for shape in SHAPES if self.of(shape) == self)
+        config.eos_token_id, config.dtype = 0, torch.bfloat16
+        return config
+
+
 def prepared(model: str | RandomGPT2, role: str, cache: Path = CACHE) -> Path:
     """The folder of `model` in a role.
 
@@ -78,6 +94,8 @@ def prepared(model: str | RandomGPT2, role: str, cache: Path = CACHE) -> Path:
                 for part in _make(model, role):
                     part.save_pretrained(Path(temporary, role))
                 Path(temporary, role).rename(folder)
+            del part
+            torch.cuda.empty_cache()
     return folder
 
 
@@ -100,11 +118,11 @@ def _make(source: str | RandomGPT2, role: str) -> tuple[Any, Any]:
             tokenizer.pad_token_id,
         )
     torch.manual_seed(0)
-    model = (
-        kind.from_pretrained(source, config=config, dtype=torch.float32)
-        if isinstance(source, str)
-        else kind.from_config(config)
-    )
+    if isinstance(source, str):
+        model = kind.from_pretrained(source, config=config, dtype=torch.float32)
+    else:  # a CPU would take minutes to draw billions of weights
+        with torch.device("cuda" if isinstance(source, Llama3) else "cpu"):
+            model = kind.from_config(config)
     if role == "ragged":
         ends = tokenizer.tokenize(" and" if isinstance(source, str) else "w1")
         core, padding = tokenizer.backend_tokenizer, tokenizer.pad_token

@@ -86,7 +86,7 @@ def run(workload: Workload) -> dict[str, Any]:
     keeping = [RunFolder(workload.run_folder, write_report=False)] if workload.run_folder else []
     held_out = rows[: workload.batch] if keeping else None
     data = data_module(rows, val_path=held_out, batch_size=workload.batch, val_size=0, shuffle=False)
-    bare_trainer(workload.iterations, [measure, *keeping], workload.device).fit(
+    bare_trainer(workload.iterations, [measure, *keeping], workload.device, workload.bf16).fit(
         _module(workload, measure.meter), data
     )
     result = measure.meter.result() | {"memory_at_start": measure.memory_at_start}

@@ -1,4 +1,4 @@
-"""The fastest fp32 matrix product that this machine shows, by each library that torch can call."""
+"""The fastest matrix product that this machine shows, by each library: in fp32 on a CPU, and in bf16 on a GPU."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,8 @@ def measure(device: str) -> dict[str, float]:
     """FLOP/s by library."""
     peaks: dict[str, float] = {}
     for rows, inputs, outputs in _SHAPES[device]:
-        x, weight = torch.randn(rows, inputs, device=device), torch.randn(outputs, inputs, device=device)
+        dtype = torch.bfloat16 if device == "cuda" else torch.float32
+        x, weight = (torch.randn(size, inputs, device=device, dtype=dtype) for size in (rows, outputs))
         out = x.new_empty(rows, outputs)
         products = [
             ("torch.mm", partial(torch.mm, x, each, out=out)) for each in (weight.T, weight.T.contiguous())

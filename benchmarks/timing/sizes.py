@@ -8,7 +8,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from benchmarks.timing.models import RandomGPT2, RandomLlama, prepared
+from benchmarks.timing.models import Llama3, RandomGPT2, RandomLlama, prepared
 from benchmarks.timing.workloads import Workload, chat_rows, prompt_rows, ragged_pairs
 from benchmarks.trl_environments import CACHE
 
@@ -26,6 +26,8 @@ class Size:
     longest_real_pair: int
     chat_model: str | RandomLlama
     long_tokens: int
+    questions: int = 4  # per iteration of the long workloads
+    micro_batch: int | None = None  # TRL's responses per backward pass. Default: a question's, on both sides
 
 
 SIZES = {
@@ -42,13 +44,16 @@ SIZES = {
         64,
         256,
         320,
-        RandomLlama(24, 1536, 49152),
+        Llama3.of("1B"),
         512,
+        questions=16,
+        micro_batch=32,
     ),
     "tiny": Size(
         RandomGPT2(layers=2, width=64, vocabulary=512), 8, 4, 5, 6, 8, 4, 16, 256, RandomLlama(2, 48, 24), 16
     ),
 }
+SIZES["gpu_8b"] = replace(SIZES["gpu"], chat_model=Llama3.of("8B"), questions=8, micro_batch=16)
 
 
 # Model-written in the manner of GSM8K, for when its file is not at hand.
@@ -73,11 +78,21 @@ def chat_workload(
     policy = str(prepared(size.chat_model, {"ragged": "ragged", "even": "policy"}.get(name, "chat"), cache))
     tokenizer = AutoTokenizer.from_pretrained(policy)
     workload = Workload(
-        "grpo", policy, "", [], 4, 0, size.long_tokens, size.samples, micro_batch=size.samples
+        "grpo",
+        policy,
+        "",
+        [],
+        size.questions,
+        0,
+        size.long_tokens,
+        size.samples,
+        micro_batch=size.micro_batch or size.samples,
     )
     if name.startswith("long"):
         lines = questions.read_text(encoding="utf-8").splitlines() if questions else ()
-        texts = islice(cycle([json.loads(line)["question"] for line in lines] or QUESTIONS), 4 * iterations)
+        texts = islice(
+            cycle([json.loads(line)["question"] for line in lines] or QUESTIONS), size.questions * iterations
+        )
         return replace(
             workload, rows=chat_rows(tokenizer, list(texts)), lora_rank=16 if name == "long_lora" else None
         )

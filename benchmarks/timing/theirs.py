@@ -19,8 +19,9 @@ from benchmarks.trl_settings import fastest
 from benchmarks.workers import serve
 
 
-def _load(kind: Any, folder: str) -> Any:
-    model = kind.from_pretrained(folder, dtype=torch.float32)
+def _load(kind: Any, folder: str, workload: Workload, *, frozen: bool = False) -> Any:
+    dtype = torch.bfloat16 if workload.bf16 and frozen else torch.float32
+    model = kind.from_pretrained(folder, dtype=dtype).to(workload.device)
     model.config.use_cache = False  # for full passes. Generation has its own setting.
     return model
 
@@ -29,8 +30,13 @@ def _ppo(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
     from trl.experimental.ppo import PPOConfig, PPOTrainer
 
     tokenizer = AutoTokenizer.from_pretrained(workload.policy, padding_side="left")
-    policy, reference = (_load(AutoModelForCausalLM, workload.policy) for _ in range(2))
-    reward, value = (_load(AutoModelForSequenceClassification, workload.scorer) for _ in range(2))
+    policy, reference = (
+        _load(AutoModelForCausalLM, workload.policy, workload, frozen=each) for each in (False, True)
+    )
+    reward, value = (
+        _load(AutoModelForSequenceClassification, workload.scorer, workload, frozen=each)
+        for each in (True, False)
+    )
     policy.generation_config.use_cache = True
     config = PPOConfig(
         # With gradient accumulation, this trainer would skip the step of every minibatch but the last.
@@ -51,7 +57,7 @@ def _ppo(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
 def _rloo(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
     from trl import RLOOConfig, RLOOTrainer
 
-    policy = _load(AutoModelForCausalLM, workload.policy)
+    policy = _load(AutoModelForCausalLM, workload.policy, workload)
     config = RLOOConfig(
         per_device_train_batch_size=workload.batch * workload.samples,
         num_generations=workload.samples,
@@ -69,7 +75,8 @@ def _grpo(workload: Workload, settings: dict[str, Any], meter: Meter) -> tuple[A
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    policy, rows = _load(AutoModelForCausalLM, workload.policy), workload.batch * workload.samples
+    policy = _load(AutoModelForCausalLM, workload.policy, workload, frozen=bool(workload.lora_rank))
+    rows = workload.batch * workload.samples
     config = GRPOConfig(
         per_device_train_batch_size=workload.micro_batch or rows,
         gradient_accumulation_steps=rows // (workload.micro_batch or rows),
@@ -107,7 +114,9 @@ def _pairs(workload: Workload, columns: tuple[str, ...]) -> tuple[Dataset, dict[
 def _dpo(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
     from trl import DPOConfig, DPOTrainer
 
-    policy, reference = (_load(AutoModelForCausalLM, workload.policy) for _ in range(2))
+    policy, reference = (
+        _load(AutoModelForCausalLM, workload.policy, workload, frozen=each) for each in (False, True)
+    )
     pairs, batching = _pairs(workload, ("prompt", "chosen", "rejected"))
     return DPOTrainer(policy, reference, DPOConfig(**batching, **settings), train_dataset=pairs), policy
 
@@ -116,12 +125,13 @@ def _reward(workload: Workload, settings: dict[str, Any]) -> tuple[Any, Any]:
     from trl import RewardConfig, RewardTrainer
 
     pairs, batching = _pairs(workload, ("chosen_ids", "rejected_ids"))
-    model = _load(AutoModelForSequenceClassification, workload.scorer)
+    model = _load(AutoModelForSequenceClassification, workload.scorer, workload)
     return RewardTrainer(model, RewardConfig(**batching, **settings), train_dataset=pairs), model
 
 
 def run(workload: Workload) -> dict[str, Any]:
     meter = Meter(workload)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as on our side: it would plan anew for each length
 
     class Laps(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -136,11 +146,13 @@ def run(workload: Workload) -> dict[str, Any]:
     builders: dict[str, Any] = {"ppo": _ppo, "rloo": _rloo, "dpo": _dpo, "reward": _reward}
     build = builders.get(workload.method, partial(_grpo, meter=meter))
     with TemporaryDirectory() as folder:
-        trainer, model = build(workload, {**fastest(folder, workload.device), "learning_rate": LR})
+        settings = fastest(folder, workload.device) | {"learning_rate": LR, "bf16": workload.bf16}
+        trainer, model = build(workload, settings | workload.options)
         model.base_model.register_forward_pre_hook(count, with_kwargs=True)
         trainer.add_callback(Laps())
         trainer.train()
-    if model.is_gradient_checkpointing or not (workload.method in ("reward", "dpo") or 1 in widths):
+    has_cache = 1 in widths or workload.options.get("use_transformers_continuous_batching")
+    if model.is_gradient_checkpointing or not (workload.method in ("reward", "dpo") or has_cache):
         raise SystemExit("TRL recomputed activations or generated without its cache, which is unfair to it.")
     return meter.result()
 

@@ -32,6 +32,7 @@ class Workload:
     slots: int | None = None  # the rows that our KV cache holds
     warmup: int = 1  # iterations that are not timed
     device: str = "cpu"
+    bf16: bool = False  # mixed precision: what trains is fp32, and what is frozen bf16
     options: dict[str, Any] = field(default_factory=dict)  # for one side's module or trainer
     profile: str | None = None
     run_folder: str | None = None  # with one, our side also logs, validates and saves
