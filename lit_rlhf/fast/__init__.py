@@ -15,6 +15,7 @@ No mask for rows padded on the right          Models whose results change withou
 A reward model's last MLP at one token        Encoders, gradient checkpointing
 A tied embedding's gradient row by row        GPUs
 
-Every model takes sampling by inverse CDF, the LM head on responses alone, fused AdamW and `mallopt`. Three patches stay
-on without `fast_paths`, as memory or results depend on them: `recomputing`, `dequantizing` and `rotary`.
+Every model takes sampling by inverse CDF, the LM head on responses alone, fused AdamW and `mallopt`. Four patches stay
+on without `fast_paths`, as memory or results depend on them: `recomputing`, `dequantizing`, `rotary`, and fp32 for
+scalar heads, in `casting`.
 """

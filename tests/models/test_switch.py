@@ -47,7 +47,8 @@ def test_without_fast_paths_no_kernel_or_patch_runs_and_the_result_is_the_same(m
     for network in (module.actor, module.reference, *module.collector.reward_set.pool.models.values()):
         stock = type(network.model)(network.model.config)
         assert [type(each) for each in network.model.modules()] == [type(each) for each in stock.modules()]
-        assert not any("forward" in vars(each) for each in network.modules())
+        patched = {name for name, each in network.named_modules() if "forward" in vars(each)}
+        assert patched <= {"value_head", "model.score"}  # in fp32 at any precision, which is not for speed
     assert not module.trainer.optimizers[0].defaults["fused"]
 
 
