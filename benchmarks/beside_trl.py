@@ -26,6 +26,7 @@ from benchmarks.workers import RESULT, worker_job
 SIDES = {"ours": "lit-rlhf", "theirs": f"TRL {TRL}"}
 # method: (what is measured, the value that counts as a result)
 MEASURES = {"grpo": ("Reward", 0.7), "dpo": ("Accuracy", 0.85)}
+STEPS = {"grpo": (9, 3), "dpo": (4, 2)}  # of a run, and between two points of its curve
 Curves = Mapping[tuple[str, str], Sequence[Curve]]  # by method and side, one for each seed
 
 
@@ -48,12 +49,13 @@ def rows_of(method: str, data: Path) -> tuple[list[Row], list[Row]]:
 
 def job_of(options: argparse.Namespace, method: str, side: str, seed: int) -> Job:
     (rows, held_out), size = rows_of(method, options.data), BATCH[method]
-    drawn = random.Random(seed).sample(rows, min(options.steps, len(rows) // size) * size)
+    steps, val_every = options.steps or STEPS[method][0], options.val_every or STEPS[method][1]
+    drawn = random.Random(seed).sample(rows, min(steps, len(rows) // size) * size)
     batches = (
         sorted(drawn[at : at + size], key=lambda row: len(str(row))) for at in range(0, len(drawn), size)
     )
     train = [row for batch in batches for row in batch]
-    request = asdict(Run(method, seed, options.steps, options.val_every, train, held_out))
+    request = asdict(Run(method, seed, steps, val_every, train, held_out))
     folder = folder_for(options.output, f"{method}-{side}-seed{seed}", request)
     environment = (trl_python(), TUNED_ALLOCATOR) if side == "theirs" else ()
     return worker_job(folder, f"benchmarks.curves.{side}", request, *environment)
@@ -108,12 +110,12 @@ def main() -> None:
     parser = benchmark_parser("beside_trl", __doc__)
     parser.add_argument("--methods", nargs="+", choices=MEASURES, default=list(MEASURES), help="to compare")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="a run of each side for each")
-    parser.add_argument("--steps", type=int, default=12, help="of each run")
-    parser.add_argument("--val_every", type=int, default=3, help="steps between two points of a curve")
+    parser.add_argument("--steps", type=int, help="of each run. Unset, 9 for GRPO and 4 for DPO")
+    parser.add_argument("--val_every", type=int, help="steps between two points of a curve. Unset, 3 and 2")
     options = parser.parse_args()
     jobs = {
         (method, side): [job_of(options, method, side, seed) for seed in options.seeds]
-        for side, method in product(reversed(SIDES), options.methods)  # the longest first
+        for method, side in product(options.methods, reversed(SIDES))  # the longest first
     }
     run_jobs([job for runs in jobs.values() for job in runs], options.jobs)
     curves = {
