@@ -4,7 +4,7 @@ Path                                          Not taken for
 Packing, with a shared prompt read once       ALiBi, sinks, chunked or linear attention, recurrent models
 Continuous batching                           The same. They decode in waves over transformers' cache, or are read
                                               anew for each token.
-Decoding by CUDA graphs                       `sharded_generation`; models whose code waits for the GPU
+Decoding by CUDA graphs                       FSDP; models whose code waits for the GPU
 FlashAttention over each slot's own length    CPUs, fp32, soft-capped attention
 A prompt's keys held once for its samples     GPUs, episodes, a window that a row outgrows
 Merged and packed weights for decoding        GPUs; 16 bits, which would round an update away; models over 0.5B

@@ -18,7 +18,7 @@ from lit_rlhf.models.actor import ActorSettings
 from lit_rlhf.models.balancing import BalancingLoss
 from lit_rlhf.models.decoders import CachedDecoder, PlainDecoder, RestartingDecoder
 from lit_rlhf.models.decoding import TokenActor, decoding_trial
-from lit_rlhf.models.sharding import is_whole
+from lit_rlhf.models.sharding import is_sharded
 from lit_rlhf.models.targets import Target, Targets
 from lit_rlhf.models.text import context_length, text_ids
 from lit_rlhf.models.writing import Batcher, Decoder, Waves
@@ -95,7 +95,8 @@ class CausalActor(TokenActor):
 
     def _fixed_step(self) -> FixedStep | None:
         model, head = self.model, self.fused_head
-        if self.static_step or head is None or model.device.type != "cuda" or not is_whole(model):
+        # Capturing through FSDP's hooks is untried, and a capture that fails ends the run.
+        if self.static_step or head is None or model.device.type != "cuda" or is_sharded(self):
             return self.static_step
         if self.has_graphs is None:
             decoder = SlotDecoder(model, 3, static=GraphedStep(head, on_trial=True))

@@ -69,11 +69,6 @@ def is_sharded(network: nn.Module) -> bool:
     return isinstance(network, FSDPModule)
 
 
-def is_whole(network: nn.Module) -> bool:
-    """Whether this rank has all the weights now, as it does inside `unsharded`."""
-    return not any(isinstance(each, DTensor) for each in network.parameters())
-
-
 @contextmanager
 def unsharded(network: nn.Module) -> Iterator[None]:
     """Hold the whole network on every rank, so that each can make as many passes as it needs."""

@@ -131,7 +131,7 @@ def test_two_ranks_on_gpus_train_as_one_cpu_does(strategy, stays_sharded, model)
     job = cli_job(
         strategy, *fit, *flags, "--run_dir", "gpu", "--trainer.callbacks+", "tests.harness.SaysOfGraphs"
     )
-    assert job.succeed().output.count("decoded by graphs") == (0 if stays_sharded else 2)
+    assert job.succeed().output.count("decoded by graphs") == (2 if strategy == "ddp" else 0)
     for one, other in zip(
         read_rows("cpu/metrics.jsonl")[1:], read_rows("gpu/metrics.jsonl")[1:], strict=True
     ):
