@@ -127,7 +127,7 @@ def build(name: str, options: argparse.Namespace) -> Workload:
         workload = make_workload(name.removesuffix("_hh"), size, iterations)
     else:
         workload = chat_workload(name, size, iterations, options.data and options.data / GSM8K_FILE)
-    workload = replace(workload, warmup=options.warmup, device=options.device, bf16=options.device == "cuda")
+    workload = replace(workload, warmup=options.warmup, device=options.device)
     if name in ON_PAIRS:
         tokenizer = AutoTokenizer.from_pretrained(workload.scorer)
         pairs, share = real_pairs(tokenizer, options.data / HH_FILE, size.longest_real_pair)

@@ -32,10 +32,14 @@ class Workload:
     slots: int | None = None  # the rows that our KV cache holds
     warmup: int = 1  # iterations that are not timed
     device: str = "cpu"
-    bf16: bool = False  # mixed precision: what trains is fp32, and what is frozen bf16
     options: dict[str, Any] = field(default_factory=dict)  # for one side's module or trainer
     profile: str | None = None
     run_folder: str | None = None  # with one, our side also logs, validates and saves
+
+    @property
+    def bf16(self) -> bool:
+        """Mixed precision: what trains is fp32, and what is frozen bf16."""
+        return self.device == "cuda"
 
     @property
     def iterations(self) -> int:

@@ -135,9 +135,7 @@ class Player:
         if not closing:
             return
         rules = self.toolbox.rules
-        deadline = time.monotonic() + (
-            _SECONDS_IN_HASTE if in_haste else self.toolbox.rules.timeout or _SECONDS_TO_CLOSE
-        )
+        deadline = time.monotonic() + (_SECONDS_IN_HASTE if in_haste else rules.timeout or _SECONDS_TO_CLOSE)
         while (late := wait(closing, 0.1).not_done) and time.monotonic() < deadline:
             deadline = (
                 min(deadline, time.monotonic() + _SECONDS_IN_HASTE) if stop_request.number else deadline

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lit_rlhf.fast.compiled import step
+from lit_rlhf.fast.compiled import StaticStep, step
 from lit_rlhf.fast.head import LinearHead
 from lit_rlhf.fast.switch import Unfit
 
@@ -39,7 +39,7 @@ class GraphedStep:
 
     @staticmethod
     def rows(live: int, slots: int) -> int:
-        return min(max(1 << (live - 1).bit_length(), _MIN_ROWS), slots)
+        return min(max(StaticStep.rounded(live), _MIN_ROWS), slots)
 
     def __call__(
         self, model: Any, cache: list[Tensor], tokens: Tensor, positions: Tensor

@@ -90,9 +90,9 @@ class Step:
         keys[self.slots, :, self.places] = key[:, :, 0].to(keys.dtype)
         values[self.slots, :, self.places] = value[:, :, 0]
         grouped = query.reshape(len(key), key.shape[1], -1, key.shape[3]).to(keys.dtype)
-        self.at += 2
         has_flash = self.shared is None and _has_flash(grouped, keys, values, scoring)
         output = (self._by_lengths if has_flash else self._by_masks)(grouped, keys, values, scoring)
+        self.at += 2
         return output.reshape(len(key), 1, query.shape[1], -1)
 
     def _by_lengths(self, grouped: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
@@ -137,9 +137,7 @@ class Step:
     ) -> Tensor:
         """A softmax over two sets of keys is the mean of the two, weighted by their sums of exp(score)."""
         queries = grouped[shared.members].transpose(1, 2).flatten(2, 3)
-        found = _with_log_sum(
-            queries, shared.cache[self.at - 2], shared.cache[self.at - 1], shared.mask, scoring
-        )
+        found = _with_log_sum(queries, shared.cache[self.at], shared.cache[self.at + 1], shared.mask, scoring)
         output, log_sum = (
             each.unflatten(2, (shared.members.shape[1], -1))
             .transpose(1, 2)

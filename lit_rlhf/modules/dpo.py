@@ -120,7 +120,7 @@ class DPOPolicy(Policy):
         """From the labels' rows' summed log π [n], each pair's share [pairs]. Each label counts once, however many."""
         rows, places, shares = pairs.select(labels)
         tokens = pairs.rollout.loss_mask.sum(1)
-        (every_row, every_pair, every_share) = pairs.select(range(len(pairs.labels)))
+        every_row, every_pair, every_share = pairs.select(range(len(pairs.labels)))
         chosen_tokens = float(tokens[every_row][every_pair[:, 0]].float() @ every_share)
         reference, lengths, places, shares = (
             upload(each, logprobs.device)

@@ -24,8 +24,8 @@ def with_context(made: Any, row: Row, columns: Columns) -> Any:
         return [with_context(each, row, columns) for each in made]
     if isinstance(made, Skip):
         return made
-    media = [name for name in _MEDIA if parse_list(dict.get(row, name))]
-    if media and (isinstance(made, Label) or made.response is not None):
+    has_response = isinstance(made, Label) or made.response is not None
+    if has_response and (media := [name for name in _MEDIA if parse_list(dict.get(row, name))]):
         raise BadRow(
             "holds media, without which the response makes no sense. Only text is trained on", media[0]
         )
