@@ -22,6 +22,7 @@ _SECRET_NAME = re.compile(
 )
 # A `key` may be a column, and a `token` a word, so these go by their value.
 _DOUBTFUL_NAME = re.compile(r"(^|_)(key|token|sig|signature)s?$")
+_COLUMN_NAME = re.compile(r"(^|_)(answer|column|label|prompt|question|response|sort|text)_keys?$")
 _RANDOM = re.compile(r"(?=.*(\d|-|[a-z].*[A-Z]|[A-Z_]{12}|\w{24}))[\w\-./+=:~%]{8,}")
 _KNOWN_FORM = re.compile(r"(sk-|hf_|ghp_|Bearer )[\w\-.=]{16,}")
 _URL = re.compile(r"[A-Za-z][\w+.-]{0,30}://[^\s\"'\\]+")
@@ -40,7 +41,9 @@ def _plain_name(name: Any) -> str:
 def _is_secret(name: str, value: str) -> bool:
     if not value or _PLACEHOLDER.search(value):
         return False
-    doubtful = _DOUBTFUL_NAME.search(name) and _RANDOM.fullmatch(value[:4096])
+    doubtful = (
+        _DOUBTFUL_NAME.search(name) and not _COLUMN_NAME.search(name) and _RANDOM.fullmatch(value[:4096])
+    )
     return bool(_SECRET_NAME.search(name) or doubtful or _KNOWN_FORM.fullmatch(value))
 
 

@@ -54,7 +54,8 @@ def _locator(text_of: Callable[[list[int]], str], actions: list[int]) -> Callabl
 
     def finished(count: int) -> int:
         """The characters that so many tokens complete. An open one can garble those just before it."""
-        return max(decoded(count - back)[0] for back in range(4))
+        shared, length = decoded(count)
+        return shared if shared == length else max(decoded(count - back)[0] for back in range(4))
 
     def begun(index: int) -> int:
         """The characters that the tokens up to this one complete or open."""

@@ -92,7 +92,8 @@ def test_what_is_a_secret(options):
 
 def test_what_is_none():
     options = {
-        "answer_key": "gold_answer",
+        "key": "gold_answer",
+        "answer_key": "final-answer",
         "eos_token": "<|im_end|>",
         "max_tokens": 7,
         "tokenizer": "org/model-1",
