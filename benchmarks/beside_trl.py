@@ -1,4 +1,8 @@
-"""GRPO and DPO beside TRL's, with the same model, rows and settings: the held-out result by step and by second."""
+"""GRPO and DPO beside TRL's, with the same model, rows and settings: the held-out result by step and by second.
+
+In GRPO each side draws its own samples, so the curves differ by chance. To take chance out, TRL runs once more on the
+responses that we sampled, with its own rewards, advantages, loss and optimizer.
+"""
 
 import argparse
 import json
@@ -14,14 +18,14 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks.command_line import benchmark_parser, data_file, folder_for, read_rows
 from benchmarks.console import machine, table
-from benchmarks.curves.task import BATCH, Row, Run, pair, problem
+from benchmarks.curves.task import BATCH, RESPONSES, Row, Run, pair, problem
 from benchmarks.dynaopt import read_pair
 from benchmarks.jobs import ROOT, Job, run_jobs
 from benchmarks.learning.curves import Curve, first_at
 from benchmarks.seeds import interval, plus_minus
 from benchmarks.trl_environments import TRL, trl_python
 from benchmarks.trl_settings import TUNED_ALLOCATOR
-from benchmarks.workers import RESULT, worker_job
+from benchmarks.workers import REQUEST, RESULT, worker_job
 
 SIDES = {"ours": "lit-rlhf", "theirs": f"TRL {TRL}"}
 # method: (what is measured, the value that counts as a result)
@@ -61,6 +65,18 @@ def job_of(options: argparse.Namespace, method: str, side: str, seed: int) -> Jo
     return worker_job(folder, f"benchmarks.curves.{side}", request, *environment)
 
 
+def replay_of(ours: Job) -> Job:
+    """TRL on the responses of this finished GRPO run."""
+    request, responses = (json.loads((ours.folder / name).read_text()) for name in (REQUEST, RESPONSES))
+    request["responses"] = responses
+    folder = folder_for(ours.folder.parent, f"grpo-replayed-seed{request['seed']}", request)
+    return worker_job(folder, "benchmarks.curves.theirs", request, trl_python(), TUNED_ALLOCATOR)
+
+
+def curves_of(jobs: Sequence[Job]) -> list[Curve]:
+    return [json.loads((job.folder / RESULT).read_text()) for job in jobs]
+
+
 def mean_curve(curves: Sequence[Curve]) -> Curve:
     return [
         {name: fmean(each[name] for each in points) for name in points[0]}
@@ -83,6 +99,15 @@ def report(method: str, ours: Sequence[Curve], theirs: Sequence[Curve]) -> str:
         return f"{text}\nOne side's mean did not reach {target}."
     share = f"{own_time / other_time:.2f} of TRL's time"
     return f"{text}\nThe mean reaches {target} in {own_time:.0f} s against {other_time:.0f}: {share}."
+
+
+def report_replays(seeds: Sequence[int], ours: Sequence[Curve], replayed: Sequence[Curve]) -> str:
+    rows = (
+        [seed, own["step"], f"{own['value']:.3f}", f"{other['value']:.3f}"]
+        for seed, *curves in zip(seeds, ours, replayed, strict=True)
+        for own, other in zip(*curves, strict=True)
+    )
+    return table(["GRPO, seed", "Step", "Reward: lit-rlhf", "Reward: TRL on our responses"], rows)
 
 
 def plot(curves: Curves, methods: Sequence[str], path: Path) -> None:
@@ -118,11 +143,12 @@ def main() -> None:
         for method, side in product(options.methods, reversed(SIDES))  # the longest first
     }
     run_jobs([job for runs in jobs.values() for job in runs], options.jobs)
-    curves = {
-        key: [json.loads((job.folder / RESULT).read_text()) for job in runs] for key, runs in jobs.items()
-    }
+    curves = {key: curves_of(runs) for key, runs in jobs.items()}
     for method in options.methods:
         print(report(method, curves[method, "ours"], curves[method, "theirs"]))
+    if "grpo" in options.methods:
+        run_jobs(replays := list(map(replay_of, jobs["grpo", "ours"])), options.jobs)
+        print(report_replays(options.seeds, curves["grpo", "ours"], curves_of(replays)))
     plot(curves, options.methods, picture := options.output / "curves.png")
     print(f"\n{machine(1)}. Seeds {options.seeds}. The plot is {picture}.")
 

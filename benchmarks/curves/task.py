@@ -11,6 +11,8 @@ GRPO = {"lr": 1e-3, "temperature": 0.8, "num_samples": 8, "max_new_tokens": 56, 
 DPO = {"lr": 5e-4, "beta": 0.1, "max_prompt_tokens": 256, "max_new_tokens": 256, "micro_batch_size": 4}
 BATCH = {"grpo": 4, "dpo": 8}
 
+RESPONSES = "responses.json"  # the token ids that our GRPO run sampled, by question
+
 Row = dict[str, Any]
 
 

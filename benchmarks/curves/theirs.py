@@ -1,5 +1,6 @@
 """A run by TRL's GRPOTrainer or DPOTrainer. It runs in TRL's environment."""
 
+from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -8,7 +9,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 
-from benchmarks.curves.task import ALPHA, BATCH, DPO, GRPO, RANK, Run, reward
+from benchmarks.curves.task import ALPHA, BATCH, DPO, GRPO, RANK, Row, Run, reward
 from benchmarks.curves.watch import Watch
 from benchmarks.trl_settings import fastest
 from benchmarks.workers import serve
@@ -46,8 +47,14 @@ def _dpo(model: Any, settings: dict[str, Any], **parts: Any) -> Any:
     return DPOTrainer(model, args=config, **parts)
 
 
-def train(run: Run) -> list[dict[str, float]]:
-    watch = Watch(run)
+def _replay(responses: dict[str, list[list[int]]], prompts: list[list[Row]], trainer: Any) -> dict[str, Any]:
+    ids = [responses[prompt[-1]["content"]].pop(0) for prompt in prompts]
+    return {"prompt_ids": trainer._tokenize_prompts(prompts)[0], "completion_ids": ids, "logprobs": None}
+
+
+def train(responses: dict[str, list[list[int]]] | None = None, **request: Any) -> list[dict[str, float]]:
+    """Given `responses`, by question, GRPO trains on those and samples none."""
+    watch = Watch(run := Run(**request))
 
     class Watching(TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
@@ -65,9 +72,10 @@ def train(run: Run) -> list[dict[str, float]]:
             train_dataset=Dataset.from_list(run.train),
             peft_config=LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear"),
             callbacks=[Watching()],
+            **({"rollout_func": partial(_replay, responses)} if responses else {}),
         ).train()
     return watch.points()
 
 
 if __name__ == "__main__":
-    serve(lambda request: train(Run(**request)))
+    serve(lambda request: train(**request))
