@@ -179,7 +179,10 @@ def measure(options: argparse.Namespace) -> tuple[dict[str, Workload], Results, 
         # Every second round runs backwards, so that a drift in the machine's speed favours no side.
         for name, side in reversed(results) if index % 2 else results:
             results[name, side].append(result := run_side(side, workloads[name], options))
-            print(f"round {index + 1}, {name}, {side}: {spread(timed_seconds(result))} s", file=sys.stderr)
+            print(
+                f"round {index + 1}, {name}, {side}: {spread(timed_seconds(result))} s {result['precision']}",
+                file=sys.stderr,
+            )
     return workloads, results, peaks
 
 

@@ -69,13 +69,15 @@ class RandomLlama(RandomGPT2):
 class Llama3(RandomLlama):
     """The shape of Llama 3's 1B or 8B."""
 
+    shape: str
+
     @classmethod
     def of(cls, shape: str) -> "Llama3":
         vocabulary, width, _, layers, *_ = SHAPES[shape]
-        return cls(layers, width, vocabulary)
+        return cls(layers, width, vocabulary, shape)
 
     def config(self) -> Any:
-        config = next(config_of(shape) for shape in SHAPES if self.of(shape) == self)
+        config = config_of(self.shape)
         config.eos_token_id, config.dtype = 0, torch.bfloat16
         return config
 
