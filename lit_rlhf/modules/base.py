@@ -188,7 +188,7 @@ class TuningModule(LightningModule, ABC):
             rollout_batch_tokens: The same as a budget of tokens, which bounds the KV cache. Default: on an
                 accelerator, what fits.
             sharded_generation: Under FSDP, generate without ever holding the whole model. It is slower.
-            compile_decoding: Compile a causal model's decoding step, which on a GPU makes it a CUDA graph.
+            compile_decoding: Compile a causal model's decoding step, which fuses its kernels.
             router_aux_loss_coef: The weight of a mixture of experts' balancing loss. Default: its config's, if that
                 sets output_router_logits.
         """
