@@ -94,6 +94,16 @@ def _comparison(first: dict[str, Any], best: dict[str, Any]) -> list[str]:
     return lines
 
 
+def _outweighed_gain(first: dict[str, float], last: dict[str, float]) -> list[str]:
+    """Why a run whose reward rose may still have its best score at the start."""
+    if "reward" not in first.keys() & last.keys() or last["reward"] <= max(first["reward"], last["score"]):
+        return []
+    return [
+        f"The reward rose from {first['reward']:z.3f} to {last['reward']:z.3f}, but val/score subtracts kl_coef × KL, "
+        f"which came to {last['reward'] - last['score']:.3f}. The last checkpoint holds the trained model."
+    ]
+
+
 class _Printer(logging.Handler):
     """Prints above the bar, and as plain text: users' text is never read as markup."""
 
@@ -193,6 +203,8 @@ class Summary(ReportCallback):
         lines = [f"\nFinished {counted(trainer.global_step, 'step')} in {took}."]
         if "best" in self._summaries:
             lines += _comparison(self._summaries["first"], self._summaries["best"])
+            if self._summaries["best"]["step"] == 0 and (last := pl_module.report.validation):
+                lines += _outweighed_gain(self._summaries["first"]["metrics"], last.metrics)
         if folder := RunFolder.path_of(trainer):
             lines += [f"\nRun folder: {folder}", f"Best model: {folder / runs.EXPORT}"]
         log.info("\n".join(lines))

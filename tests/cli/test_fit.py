@@ -1,5 +1,6 @@
 """`fit` and `validate`: the run's folder, resuming, and what a mistake looks like."""
 
+import re
 import resource
 import shutil
 import signal
@@ -15,6 +16,7 @@ import yaml
 from lit_rlhf import PPOPolicy, UserError
 from lit_rlhf.cli.training.lightning import TrainingCLI
 from lit_rlhf.cli.training.plan import make_plan
+from lit_rlhf.records import Evaluation
 from lit_rlhf.run.report.reading import read_runs
 from tests import tiny
 from tests.harness import Job, assert_same_run, cli_job, cli_main, load, read_rows, run_cli, write_rows
@@ -53,6 +55,14 @@ def test_the_summary_says_when_nothing_beat_the_start(toy, capsys):
     run_cli("fit", "--config", toy, "--model.lr", 0, "--trainer.max_steps", 1)
     shown = capsys.readouterr().out
     assert "Finished 1 step in" in shown and "No validation beat the first" in shown
+    assert "The reward rose" not in shown
+
+
+def test_the_summary_says_when_the_kl_penalty_outweighs_a_gain(toy, capsys, monkeypatch):
+    validations = iter([{"reward": 0.1, "kl": 0.0, "score": 0.1}, {"reward": 0.4, "kl": 10.0, "score": -0.1}])
+    monkeypatch.setattr(PPOPolicy, "_evaluate", lambda *_: Evaluation(next(validations), []))
+    run_cli("fit", "--config", toy, "--trainer.max_steps", 1)
+    assert re.search(r"rose from 0.100 to 0.400, .* came to 0.500\.", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(("test_size", "is_cut"), [(10, True), (2, False), (0.5, False)])
