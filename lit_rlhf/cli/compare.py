@@ -1,9 +1,10 @@
 """`compare`: a paired test of two runs that were tested on the same rows."""
 
 import json
+import sys
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from lit_rlhf.cli.arguments import command_parser
 from lit_rlhf.cli.tested import FORMAT_VERSION, by_test_row, row_numbers
@@ -20,6 +21,13 @@ from lit_rlhf.common import (
 from lit_rlhf.run import runs
 
 
+class _Test(NamedTuple):
+    prompts: list[Any]
+    numbers: list[dict[str, float]]  # of each row
+    names: list[str]  # of those that were estimated
+    rewarded_by: dict[str, Any]  # the options behind the rewards, where they were recorded
+
+
 def main(arguments: list[str]) -> None:
     parser = command_parser("compare", "Compare two runs row by row, on what `test` wrote for each.")
     for name in ("first", "second"):
@@ -28,20 +36,27 @@ def main(arguments: list[str]) -> None:
         )
     parser.add_argument("--json", action="store_true", help="print the figures as one line of JSON")
     options = parser.parse_args(arguments[1:])
-    (prompts, first, names), (others, second, other_names) = map(_read, (options.first, options.second))
+    first, second = map(_read, (options.first, options.second))
     require(
-        prompts == others,
-        f"The two were tested on different rows ({len(prompts):,} and {len(others):,}), so they cannot be paired. "
-        "Give both the same --data.test_path.",
+        first.prompts == second.prompts,
+        f"The two were tested on different rows ({len(first.prompts):,} and {len(second.prompts):,}), so they cannot "
+        "be paired. Give both the same --data.test_path.",
     )
+    if unlike := [
+        name for name, own in first.rewarded_by.items() if second.rewarded_by.get(name, own) != own
+    ]:
+        warning = (
+            f"Warning: the two were scored under different options ({', '.join(unlike)}), so a difference"
+        )
+        print(
+            printable(warning), "in reward need not come from the models. Test both alike.", file=sys.stderr
+        )
 
     from lit_rlhf.rewards.statistics import p_value, summarize
 
-    results = {}
-    for name in (name for name in names if name in other_names):
-        if both := [
-            (a[name], b[name]) for a, b in zip(first, second, strict=True) if name in a and name in b
-        ]:
+    results, pairs = {}, list(zip(first.numbers, second.numbers, strict=True))
+    for name in (name for name in first.names if name in second.names):
+        if both := [(a[name], b[name]) for a, b in pairs if name in a and name in b]:
             difference = summarize({name: b - a} for a, b in both)[name]
             means = {"first": fmean(a for a, _ in both), "second": fmean(b for _, b in both)}
             results[name] = means | dict(zip(("difference", "low", "high", "n"), difference, strict=True))
@@ -50,12 +65,11 @@ def main(arguments: list[str]) -> None:
     print(
         json.dumps(as_json(results))
         if options.json
-        else printable("\n".join(_table(results, options, len(first))))
+        else printable("\n".join(_table(results, options, len(pairs))))
     )
 
 
-def _read(path: Path) -> tuple[list[Any], list[dict[str, float]], list[str]]:
-    """Each test row's prompt and numbers, and the names of those that were estimated."""
+def _read(path: Path) -> _Test:
     folder = runs.newest_with(path, runs.TEST_ROWS)
     file = folder / runs.TEST_ROWS if folder else path if path.is_file() else None
     if file is None:
@@ -63,12 +77,12 @@ def _read(path: Path) -> tuple[list[Any], list[dict[str, float]], list[str]]:
     try:
         groups = by_test_row(list(map(json.loads, file.read_bytes().splitlines())))
         numbers = list(map(row_numbers, groups))
-        names = list(dict.fromkeys(name for row in numbers for name in row))
+        names, rewarded_by = list(dict.fromkeys(name for row in numbers for name in row)), {}
         if file.name == runs.TEST_ROWS and file.with_name(runs.TEST_SUMMARY).exists():
             summary = json.loads(file.with_name(runs.TEST_SUMMARY).read_bytes())
             require_known_format(summary["format_version"], FORMAT_VERSION, file)
-            names = list(summary["estimates"])
-        return [group[0]["prompt"] for group in groups], numbers, names
+            names, rewarded_by = list(summary["estimates"]), dict(summary.get("rewarded_by", {}))
+        return _Test([group[0]["prompt"] for group in groups], numbers, names, rewarded_by)
     except UserError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

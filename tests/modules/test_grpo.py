@@ -234,10 +234,12 @@ def test_pass_at_k_in_validation_and_the_test_and_a_paired_comparison(model, cap
     shown = capsys.readouterr().out
     assert "pass@4 0.643 (0.00 to 1.00)" in shown and re.search(r"pass@4 +0.6429 +-0.0578 to 1.3435", shown)
     run_cli("compare", "a", "b")
+    compared = capsys.readouterr()
+    assert "scored under different options (rewards)" in compared.err
+    run_cli("compare", "a", "a")
+    assert "Warning" not in capsys.readouterr().err
     # The differences in pass@1 are 1/4, 1/4, 1/4 and 0, so t is 3 with 3 degrees of freedom.
-    assert re.search(
-        r"pass@1 +0.3750 +0.5625 +\+0.1875 +-0.0114 to 0.3864, p = 0.058", capsys.readouterr().out
-    )
+    assert re.search(r"pass@1 +0.3750 +0.5625 +\+0.1875 +-0.0114 to 0.3864, p = 0.058", compared.out)
     run_cli("report", "a", "b", "--output", "both.html")
     differ, same = (
         Path("both.html").read_text().split("How the configs differ")[1].split("On the same prompts")

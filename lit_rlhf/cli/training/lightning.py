@@ -204,4 +204,4 @@ class TrainingCLI(LightningCLI):
         else:
             folder = self.run_folder.path or runs.claim_next(runs.ROOT / self.plan.name, "test")
             step = self.run_folder.best_step if self.plan.command == "fit" else None
-            write_test(self.model.evaluation, self.datamodule, folder, checkpoint, step)
+            write_test(self.model.evaluation, self.datamodule, folder, checkpoint, step, self.model.scoring())

@@ -24,6 +24,8 @@ from lit_rlhf.run.journal import Journal, sample_row
 
 # The module's own metrics that are worth a line beside the estimates.
 _SHOWN = ("kl", "loss", "perplexity", "accuracy", "length_accuracy", "pearson", "length_pearson", "spearman")
+# Between tests that differ in these, the rewards are not on one scale.
+_REWARD_OPTIONS = ("rewards", "mix", "no_stop_score", "environment_factory")
 
 
 def show_evaluation(evaluation: Evaluation, split: str) -> None:
@@ -40,7 +42,12 @@ def require_room_for_test(folder: Path) -> None:
 
 
 def write_test(
-    evaluation: Evaluation, data: Any, folder: Path, checkpoint: Path | None, step: int | None = None
+    evaluation: Evaluation,
+    data: Any,
+    folder: Path,
+    checkpoint: Path | None,
+    step: int | None = None,
+    scoring: Mapping[str, Any] | None = None,
 ) -> None:
     """Write the test rows and their summary, and show it. With the checkpoint's `step`, also log it to the run."""
     rows = [_row(sample, evaluation, data) for sample in evaluation.samples]
@@ -56,6 +63,7 @@ def write_test(
         "n": len(groups),
         "estimates": {name: estimate._asdict() for name, estimate in estimates.items()},
         "metrics": evaluation.metrics,
+        "rewarded_by": {name: value for name, value in (scoring or {}).items() if name in _REWARD_OPTIONS},
     }
     with replacing(folder / runs.TEST_ROWS) as file:
         file.writelines(map(json_line, rows))
