@@ -42,15 +42,7 @@ def main(arguments: list[str]) -> None:
         f"The two were tested on different rows ({len(first.prompts):,} and {len(second.prompts):,}), so they cannot "
         "be paired. Give both the same --data.test_path.",
     )
-    if unlike := [
-        name for name, own in first.rewarded_by.items() if second.rewarded_by.get(name, own) != own
-    ]:
-        warning = (
-            f"Warning: the two were scored under different options ({', '.join(unlike)}), so a difference"
-        )
-        print(
-            printable(warning), "in reward need not come from the models. Test both alike.", file=sys.stderr
-        )
+    _warn_of_scales(first.rewarded_by, second.rewarded_by)
 
     from lit_rlhf.rewards.statistics import p_value, summarize
 
@@ -67,6 +59,15 @@ def main(arguments: list[str]) -> None:
         if options.json
         else printable("\n".join(_table(results, options, len(pairs))))
     )
+
+
+def _warn_of_scales(first: dict[str, Any], second: dict[str, Any]) -> None:
+    if unlike := printable(", ".join(name for name, own in first.items() if second.get(name, own) != own)):
+        print(
+            f"Warning: the two were scored under different options ({unlike}), so a difference in reward need not "
+            "come from the models. Test both alike.",
+            file=sys.stderr,
+        )
 
 
 def _read(path: Path) -> _Test:
