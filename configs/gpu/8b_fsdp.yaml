@@ -2,7 +2,7 @@
 #
 #   python cli.py fit --config gpu/8b_fsdp --data.path my_prompts.jsonl --model.rewards my_rewards.score
 #
-# Memory a GPU, computed and not measured: 43 GB when every row has its 1,536 tokens (docs/scaling.md).
+# Memory a GPU, computed and not measured: 37 GB when every row has its 1,536 tokens (docs/scaling.md).
 # The model is gated: accept its licence on the hub, or name another with --model.pretrained.
 module: PPOPolicy
 val_every: 20
