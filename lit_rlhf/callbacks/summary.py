@@ -81,9 +81,10 @@ def _summary(evaluation: Evaluation) -> dict[str, Any]:
     }
 
 
-def _comparison(first: dict[str, Any], best: dict[str, Any]) -> list[str]:
+def _comparison(first: dict[str, Any], best: dict[str, Any], last: Evaluation | None) -> list[str]:
     if best["step"] == 0:
-        return ["No validation beat the first, so the best model is the one that the run started from."]
+        why = _outweighed_gain(first["metrics"], last.metrics) if last else []
+        return ["No validation beat the first, so the best model is the one that the run started from.", *why]
     lines = [f"Validation, before → best (step {best['step']}):"]
     for name, after in best["metrics"].items():
         lines.append(
@@ -202,9 +203,8 @@ class Summary(ReportCallback):
         took = timedelta(seconds=round(pl_module.elapsed))
         lines = [f"\nFinished {counted(trainer.global_step, 'step')} in {took}."]
         if "best" in self._summaries:
-            lines += _comparison(self._summaries["first"], self._summaries["best"])
-            if self._summaries["best"]["step"] == 0 and (last := pl_module.report.validation):
-                lines += _outweighed_gain(self._summaries["first"]["metrics"], last.metrics)
+            first, best = self._summaries["first"], self._summaries["best"]
+            lines += _comparison(first, best, pl_module.report.validation)
         if folder := RunFolder.path_of(trainer):
             lines += [f"\nRun folder: {folder}", f"Best model: {folder / runs.EXPORT}"]
         log.info("\n".join(lines))
