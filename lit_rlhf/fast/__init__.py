@@ -12,6 +12,7 @@ C kernels for decoding's products, attention, GPUs, 16 bits, a machine with no C
 RMSNorm, gates and rotation (`native/`)       attention also a soft cap
 A block's decoding step in one C call         The same; blocks other than Llama's, Mistral's, Qwen2's and Qwen3's
 Other fp32 products through oneDNN            GPUs, 16 bits, CPUs without AVX-512
+Products of up to 512 rows through C          GPUs, 16 bits, CPUs with AVX-512 or without AVX2, no C compiler
 In-place LoRA; fused RMSNorm and gated MLP    Layers that compute something else in a trial; quantised layers; DoRA
 The LM head fused with the log-softmax, or    Heads that do more than scale and soft-cap
 with the divergence from a teacher

@@ -41,7 +41,7 @@ def use_fast_kernels(model: Any) -> None:
                 setattr(layer, name, nn.GELU(approximate="tanh"))
         if "forward" in vars(layer):
             continue
-        if products.HAS_AVX512 and type(layer) in (nn.Linear, Conv1D):
+        if products.HAS_AVX and type(layer) in (nn.Linear, Conv1D):
             layer.forward = partial(_linear, layer._parameters, type(layer) is Conv1D)
         elif forward := _as_rms_norm(layer) or _as_gated_mlp(layer):
             layer.forward = forward

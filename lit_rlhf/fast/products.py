@@ -1,7 +1,8 @@
 """Matrix products by the fastest library at hand.
 
 For fp32 on a CPU torch calls MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also holds, is
-up to twice as fast there. With AVX2 alone it is the slower, except with packed weights. The choice rests on the CPU's
+up to twice as fast there. With AVX2 alone it is the slower, except with packed weights. There our own kernel beats MKL
+on products of few rows, in which laying out the weights takes much of the time. The choice rests on the CPU's
 instructions and on shapes, never on a timing, so runs repeat exactly.
 """
 
@@ -10,14 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_rlhf.fast.native import products as native
+
 # Below these, setting oneDNN up for a new shape costs more than it saves.
 MIN_ROWS, MIN_WEIGHTS = 8, 2**16
+# Above these, MKL is as fast as our kernel. The second is for a left factor that is transposed.
+_MOST_ROWS, _MOST_STRIDED_ROWS = 512, 64
 _CAPABILITY = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else ""
-HAS_ONEDNN, HAS_AVX512 = _CAPABILITY.startswith("AVX"), _CAPABILITY == "AVX512"
+HAS_AVX, HAS_AVX512 = _CAPABILITY.startswith("AVX"), _CAPABILITY == "AVX512"
 
 
 def suits_packing(weight: Tensor) -> bool:
-    return HAS_ONEDNN and _is_plain_fp32(weight) and weight.numel() >= MIN_WEIGHTS
+    return HAS_AVX and _is_plain_fp32(weight) and weight.numel() >= MIN_WEIGHTS
 
 
 def suits_onednn(weight: Tensor) -> bool:
@@ -49,22 +54,32 @@ def _row_major(matrix: Tensor) -> Tensor:
 
 
 def _pays(inputs: Tensor, weight: Tensor) -> bool:
-    return (
-        suits_onednn(weight)
-        and inputs.numel() >= MIN_ROWS * inputs.shape[-1]
-        and inputs.dtype == weight.dtype
-    )
+    """Whether `_fast_linear` beats torch on inputs [..., K] and a weight [N, K]."""
+    rows = inputs.shape[:-1].numel()
+    if not (suits_packing(weight) and rows >= MIN_ROWS and inputs.dtype == weight.dtype):
+        return False
+    most = _MOST_ROWS if inputs.stride(-1) == 1 else _MOST_STRIDED_ROWS
+    return HAS_AVX512 or (rows <= most and native.takes(inputs, weight.T))
+
+
+def _fast_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if HAS_AVX512:
+        return onednn_linear(inputs, weight, bias)
+    output = native.product(inputs, weight.T)
+    return output if bias is None else output.add_(bias)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """left [M, K] @ right [K, N], without gradients. Either may be the large one."""
     is_long = left.shape[1] >= MIN_ROWS <= right.shape[1] and left.dtype == right.dtype and suits_onednn(left)
-    return onednn_linear(_row_major(left), right.T) if is_long or _pays(left, right) else left @ right
+    if not (is_long or _pays(left, right.T)):
+        return left @ right
+    return _fast_linear(_row_major(left) if HAS_AVX512 else left, right.T)
 
 
 def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear`, without gradients."""
-    return (onednn_linear if _pays(inputs, weight) else nn.functional.linear)(inputs, weight, bias)
+    return (_fast_linear if _pays(inputs, weight) else nn.functional.linear)(inputs, weight, bias)
 
 
 def weight_gradient(upstream: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
@@ -77,9 +92,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not _pays(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
     return (
-        _Linear.apply(inputs, weight, bias)
-        if torch.is_grad_enabled()
-        else onednn_linear(inputs, weight, bias)
+        _Linear.apply(inputs, weight, bias) if torch.is_grad_enabled() else _fast_linear(inputs, weight, bias)
     )
 
 
@@ -88,7 +101,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen layer needs no inputs for its backward pass, which is most of what adapters save.
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return onednn_linear(inputs, weight, bias)
+        return _fast_linear(inputs, weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -97,7 +110,7 @@ class _Linear(torch.autograd.Function):
         flat = upstream.reshape(-1, upstream.shape[-1]).contiguous()
         to_inputs = to_weight = to_bias = None
         if ctx.needs_input_grad[0]:
-            to_inputs = onednn_linear(flat, weight.T).view(*upstream.shape[:-1], -1)
+            to_inputs = product(flat, weight).view(*upstream.shape[:-1], -1)
         if ctx.needs_input_grad[1]:
             to_weight = weight_gradient(flat, inputs.reshape(len(flat), -1).contiguous(), weight)
         if ctx.needs_input_grad[2]:

@@ -57,6 +57,23 @@ def test_packed_products(rng):
         assert torch.equal(linear(inputs)[-1:], linear(inputs[-1:]))  # a row does not depend on its batch
 
 
+def test_products_with_any_strides_on_any_number_of_threads(rng, monkeypatch):
+    def matrix(rows, columns):
+        wide = torch.randn(rows, 2 * columns + 1)
+        layouts = wide[:, :columns].contiguous(), wide[:, 1:][:, :columns], wide[:, 1::2]
+        return rng.choice([*layouts, torch.randn(columns, rows).T])
+
+    for rows in (*range(1, 20), 101, 333):
+        depth, width = rng.choice([rng.randint(1, 40), rng.randint(570, 1300)]), 32 * rng.randint(1, 11)
+        left, right, found = matrix(rows, depth), matrix(depth, width), []
+        assert products.takes(left, right) and not products.takes(left, right[:, 1:])
+        for threads in (1, 2, 7):
+            monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            found.append(products.product(left, right))
+        assert_close(found[0].double(), left.double() @ right.double(), atol=3e-4, rtol=1e-5)
+        assert all(torch.equal(each, found[0]) for each in found)
+
+
 def test_norms_gates_and_rotations(rng):
     for _ in range(10):
         rows, width = rng.randint(1, 70), rng.randint(1, 70)

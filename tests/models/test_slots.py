@@ -154,7 +154,7 @@ def test_a_layer_that_computes_something_else_is_left_alone():
     assert ["forward" in vars(each) for each in parts] == [False, False, True]
 
 
-@pytest.mark.skipif(not products.HAS_ONEDNN, reason="needs oneDNN")
+@pytest.mark.skipif(not products.HAS_AVX, reason="needs oneDNN")
 def test_with_avx2_alone_and_no_compiler_only_decoding_goes_through_onednn(
     model, actor_at, compiler, monkeypatch
 ):

@@ -1,9 +1,22 @@
-"""Linear layers for decoding through `products.c`, which reads each weight from memory once."""
+"""Matrix products of few rows through `products.c`, which reads each weight from memory once."""
 
 import torch
 from torch import Tensor
 
-from lit_rlhf.fast.native.library import call
+from lit_rlhf.fast.native.library import call, call_with_scratch, serves
+
+
+def takes(left: Tensor, right: Tensor) -> bool:
+    """Whether `product` can take left [..., K] and right [K, N]."""
+    return serves(left, right) and left.shape[-1] == len(right) and not right.shape[1] % call("panel_width")
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """left [..., K] @ right [K, N], without gradients. Both may have any strides."""
+    output, left = left.new_empty(*left.shape[:-1], right.shape[1]), left.reshape(-1, len(right))
+    sizes = *left.shape, right.shape[1], torch.get_num_threads()
+    call_with_scratch("product", left, *left.stride(), right, *right.stride(), output, *sizes)
+    return output
 
 
 class PackedLinear:
