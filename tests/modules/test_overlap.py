@@ -13,7 +13,9 @@ from torch.testing import assert_close
 
 from lit_rlhf import DistillPolicy, GRPOPolicy, PPOPolicy, PromptDataModule, SCSTPolicy, UserError
 from lit_rlhf.fast import slots
+from lit_rlhf.records.requests import Completion, SingleTurns
 from lit_rlhf.rollouts.source import RolloutSource
+from lit_rlhf.rollouts.streams import MergedRequests, Stream
 from tests import tiny
 from tests.agents.programs import ask, user
 from tests.cases import config_of
@@ -96,6 +98,38 @@ def test_the_slots_stay_full_and_the_steps_train_on_their_own_prompts(model):
         found[overlap] = fmean(rows for rows, width in shapes if width == 1), prompts_by_step(reports)
     assert found[2][0] > 1.5 * found[0][0]
     assert found[0][1] == found[2][1] and max(reports.series("train/staleness_max")) == 2
+
+
+def test_a_later_batch_starts_only_once_a_quarter_of_the_earlier_rows_are_left():
+    requests = MergedRequests()
+    requests.streams = [Stream(step, SingleTurns([(step,)] * 8, range(8), [1] * 8)) for step in (1, 2, 3)]
+    requests.step, requests.due = 1, requests.streams[:1]
+
+    def steps_after(finished):
+        for request in finished:
+            requests.finish(Completion(request, [5], [0.0], [0.0]))
+        taken = requests.take(wait=False)
+        return taken, [request.prompt[0] for request in taken]
+
+    first, steps = steps_after([])
+    assert steps == [1] * 8 and requests.size == 10
+    assert steps_after(first[:5])[1] == []
+    second, steps = steps_after(first[5:6])
+    assert steps == [2] * 8
+    assert steps_after(second[:7])[1] == []  # two rows of the first batch and one of the second are left
+    assert steps_after(first[6:7])[1] == [3] * 8
+
+
+def test_responses_of_one_length_have_no_tail_and_train_as_without_overlap(model):
+    found = {}
+    for overlap in (0, 2):
+        options = {"max_new_tokens": 5, "num_samples": 4, "lr": 0.01, "sampler": {"overlap": overlap}}
+        (module := GRPOPolicy(model("llama"), rewards=tiny.noise, **options)).build()
+        module.actor.has_ended = lambda actions: False
+        reports = fit(module, data(), max_steps=4)
+        found[overlap] = module.actor.model.state_dict()
+    assert reports.series("train/staleness_max") == [0] * 4
+    assert_close(found[2], found[0], atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("kind", [GRPOPolicy, PPOPolicy, slow(SCSTPolicy)])
