@@ -4,11 +4,12 @@ tail      The workloads `ragged` and `even` of speed.py, in ms a sampled token. 
           steps, so that counts over the whole run. The rest of the first step is a warm-up, and does not count.
 tools     Training on episodes of two turns, on four layers of SmolLM2-135M's shape. One call in eight takes a second.
 learning  The `grpo` recipe with and without overlap, on one thread, validated every four steps. Seconds leave the
-          validations out.
+          validations out. `--flags` changes the recipe for both, as in --flags="--model.max_new_tokens 256".
 """
 
 import argparse
 import random
+import shlex
 import sys
 import time
 from dataclasses import asdict, replace
@@ -103,6 +104,7 @@ def _curve(folder: Path) -> list[dict[str, Any]]:
         {
             "correct": row["val/reward/correct"],
             "seconds": sum(each.get("time/step", 0) for each in rows[: at + 1]),
+            "staleness": fmean([each.get("train/staleness", 0) for each in rows[1 : at + 1]] or [0]),
         }
         for at, row in enumerate(rows)
         if "val/reward/correct" in row
@@ -110,11 +112,13 @@ def _curve(folder: Path) -> list[dict[str, Any]]:
 
 
 def learning(options: argparse.Namespace) -> None:
+    flags = shlex.split(options.flags)
     jobs = {
         (depth, seed): fit_job(
-            folder_for(options.output, f"overlap{depth}-seed{seed}"),
+            folder_for(options.output, f"overlap{depth}-seed{seed}", *flags),
             "grpo",
             *("--seed_everything", seed, "--val_every", 4, "--model.sampler", f"{{overlap: {depth}}}"),
+            *flags,
         )
         for seed in range(3)
         for depth in _DEPTHS
@@ -129,12 +133,11 @@ def learning(options: argparse.Namespace) -> None:
         )
         ends = ", ".join(f"{each[0]['correct']:.2f} → {each[-1]['correct']:.2f}" for each in curves)
         seconds = ", ".join("never" if each is None else f"{each:.0f}" for each in reached[-1])
-        lines.append([depth, by_step, ends, plus_minus([each[-1]["seconds"] for each in curves], 0), seconds])
-    print(
-        table(
-            ["overlap", "Correct, mean by step", "By seed", "Seconds in all", f"Seconds to {_TARGET}"], lines
-        )
-    )
+        staleness = f"{fmean(each[-1]['staleness'] for each in curves):.2f}"
+        in_all = plus_minus([each[-1]["seconds"] for each in curves], 0)
+        lines.append([depth, staleness, by_step, ends, in_all, seconds])
+    columns = ["overlap", "Staleness", "Correct, mean by step", "By seed", "Seconds in all"]
+    print(table([*columns, f"Seconds to {_TARGET}"], lines))
     gains = [own[-1]["correct"] - other[-1]["correct"] for own, other in zip(ahead, plain, strict=True)]
     print(f"Overlap's gain at the last step: {interval(gains)}.")
     if None not in reached[0] + reached[1]:
@@ -145,6 +148,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (tail, tools, learning)}
     parser = benchmark_parser("overlap", __doc__, has_data=False)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--flags", default="", help="further flags of `fit`, for the part `learning`")
     options = parser.parse_args()
     quieten()
     for name in options.parts:
