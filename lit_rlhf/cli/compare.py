@@ -131,11 +131,8 @@ def _table(results: dict[str, dict[str, Any]], options: Any, rows: int) -> list[
         f"  {'':<{width}}{'first':>10}{'second':>10}{'difference':>12}   95% interval, and the paired t test",
     ]
     for name, each in results.items():
-        interval = (
-            ""
-            if each["low"] is None
-            else f"   {each['low']:z.4f} to {each['high']:z.4f}, p = {each['p']:.2g}"
-        )
+        interval = "" if each["low"] is None else f"{each['low']:z.4f} to {each['high']:z.4f}, "
+        interval = "" if each["p"] is None else f"   {interval}p = {each['p']:.2g}"
         means = f"{each['first']:z10.4f}{each['second']:z10.4f}{each['difference']:+z12.4f}"
         lines.append(f"  {one_line(name, 40):<{width}}{means}{interval}")
     return lines

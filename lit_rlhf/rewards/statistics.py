@@ -21,9 +21,19 @@ class Estimate(NamedTuple):
     n: int
 
     def within(self, least: float, most: float) -> "Estimate":
-        """Return the estimate with its interval cut to the values that the figure can take."""
+        """Return the estimate with its interval cut to the values that the figure can take.
+
+        Values that are all alike give t no spread. Up to q = 1 − 0.025^(1/n) of all rows may still differ from them
+        (Clopper and Pearson 1934), so the interval reaches that share of the way to each bound, if there are bounds.
+        """
         if self.low is None or self.high is None:
             return self
+        if self.low == self.high:
+            if math.isinf(most - least):
+                return self._replace(low=None, high=None)
+            unseen = 1 - 0.025 ** (1 / self.n)
+            low, high = (self.mean + unseen * (bound - self.mean) for bound in (least, most))
+            return self._replace(low=low, high=high)
         return self._replace(low=max(self.low, least), high=min(self.high, most))
 
 
@@ -92,17 +102,18 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
 
 
 def p_value(difference: Estimate) -> float | None:
-    """Two-sided, of Student's t test that the mean is 0. On differences row by row, that is the paired test."""
+    """Two-sided, of Student's t test that the mean is 0. On differences row by row, that is the paired test.
+
+    For n values that are all alike it is the sign test's, 2^(1 − n).
+    """
     from scipy.special import stdtr, stdtrit
 
     if difference.high is None:
         return None
     error = (difference.high - difference.mean) / stdtrit(difference.n - 1, 0.975)
-    return (
-        float(2 * stdtr(difference.n - 1, -abs(difference.mean) / error))
-        if error
-        else float(not difference.mean)
-    )
+    if not error:
+        return 2.0 ** (1 - difference.n) if difference.mean else 1.0
+    return float(2 * stdtr(difference.n - 1, -abs(difference.mean) / error))
 
 
 def _estimate(values: list[float]) -> Estimate:

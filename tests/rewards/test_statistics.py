@@ -68,3 +68,17 @@ def test_a_difference_of_shares_stays_within_1_and_keeps_its_p_value():
     difference, p = paired_difference("pass@1", [(0, 1), (0, 1), (0, 1), (0, 0)])
     assert difference == approx((0.75, -0.046, 1, 4), abs=1e-3)
     assert p == approx(0.0577, abs=1e-4)  # t = 3 on 3 degrees of freedom
+
+
+def test_rows_that_all_score_alike_leave_room_for_others():
+    """The exact binomial interval of 10 in 10 begins at 0.6915, as tables give it."""
+    found = summarize_figures([{"right": 1, "wrong": 0, "half": 0.5, "length": 7}] * 10)
+    assert found["right"] == approx((1, 0.6915, 1, 10), abs=1e-4)
+    assert found["wrong"] == approx((0, 0, 0.3085, 10), abs=1e-4)
+    assert found["half"] == approx((0.5, 0.3458, 0.6542, 10), abs=1e-4)
+    assert found["length"] == (7, None, None, 10)
+
+
+def test_three_pairs_that_differ_alike_prove_nothing():
+    difference, p = paired_difference("pass@1", [(0, 1)] * 3)
+    assert p == 0.25 and difference == approx((1, 2 * 0.2924 - 1, 1, 3), abs=1e-3)
