@@ -357,8 +357,9 @@ class Policy(TuningModule):
         metrics |= {
             name: total for name, total in episode_totals(episodes).items() if name.startswith("time/")
         }
-        metrics |= health_metrics(sampled, may_run_on=self.open_ended)
-        if batch.records[0].task is not None and sampled.tasks:
+        is_mixture = batch.records[0].task is not None and bool(sampled.tasks)
+        metrics |= health_metrics(sampled, may_run_on=self.open_ended, is_mixture=is_mixture)
+        if is_mixture:
             by_task = task_metrics(sampled, self.validation.pass_score)
             metrics |= {f"train/{name}": value for name, value in by_task.items()}
         if seconds := report.metrics.get("time/generate"):

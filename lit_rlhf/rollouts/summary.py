@@ -129,9 +129,14 @@ def groups_with_signal(rollout: Rollout) -> Tensor:
     return group_advantages(rewards, "mean").any(1)
 
 
-def health_metrics(rollout: Rollout, *, may_run_on: bool) -> dict[str, float]:
+def health_metrics(rollout: Rollout, *, may_run_on: bool, is_mixture: bool = False) -> dict[str, float]:
     """What `run/diagnosis.py` reads, under their full names."""
     metrics = {} if may_run_on else {"train/cut_off": 1 - float(rollout.stopped.float().mean())}
+    if is_mixture and not may_run_on:
+        metrics |= {
+            f"train/cut_off/{task}": 1 - float(rollout.stopped[rows].float().mean())
+            for task, rows in rollout.rows_by_task().items()
+        }
     if len(rollout.groups()) < len(rollout) and rollout.reward_scores.names:
         metrics["train/no_signal"] = 1 - float(groups_with_signal(rollout).float().mean())
     for name, column in zip(rollout.reward_scores.names, rollout.reward_scores.values.T, strict=True):

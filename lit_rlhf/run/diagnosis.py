@@ -20,9 +20,13 @@ def diagnose(history: History, *, is_over: bool) -> dict[str, str]:
     }
     late = {name: fmean(values[-WINDOW:]) for name, values in series.items()}
     faults = {}
-    if late.get("train/cut_off", 0) > 0.5:
-        faults["cut off"] = (
-            f"Most responses are cut off: {late['train/cut_off']:.0%} run into the limit, so the rewards see "
+    # In a mixture, the mean over all tasks could hide one whose responses are all cut off.
+    cut_off = [name for name in late if name.startswith("train/cut_off") and late[name] > 0.5]
+    for name in [name for name in cut_off if name != "train/cut_off"] or cut_off:
+        task = name.removeprefix("train/cut_off").removeprefix("/")
+        whose = f" of the task {one_line(task, 40)}" if task else ""
+        faults[f"cut off{whose}"] = (
+            f"Most responses{whose} are cut off: {late[name]:.0%} run into the limit, so the rewards see "
             "unfinished text. Raise max_new_tokens, or set stop. If they are meant to run on, set open_ended."
         )
     if late.get("train/no_signal") == 1:

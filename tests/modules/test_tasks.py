@@ -1,12 +1,15 @@
 """Mixtures of tasks: who plays and scores each row, what it weighs, and what is reported."""
 
+import re
 from collections import Counter
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from torch.testing import assert_close
 
 from lit_rlhf import GRPOPolicy, PPOPolicy, PromptDataModule, SCSTPolicy, UserError
+from lit_rlhf.callbacks import Summary
 from tests import tiny
 from tests.environments.games import Chatter
 from tests.harness import Gradients, fit, kept_in, load, read_rows, run_cli, write_config, write_rows
@@ -58,6 +61,13 @@ def test_each_task_has_its_own_rewards_wording_and_limit(kind, model):
     for sample in report.samples:
         assert sample.seen.strip() == (sample.prompt if sample.task == "a" else f"very {sample.prompt} .")
     assert len({(sample.group, sample.task) for sample in report.samples}) == 4
+
+
+def test_a_task_whose_responses_are_cut_off_is_named_although_most_responses_end(model, capsys):
+    module = policy(model(), {"a": {}, "b": {"max_new_tokens": 1}}, rewards=tiny.noise, max_new_tokens=40)
+    reports = fit(module, data(shares={"a": 3, "b": 1}), Summary(), max_steps=4)
+    assert fmean(reports.series("train/cut_off")) < 0.5
+    assert re.findall("Most responses (.*)are cut off", capsys.readouterr().out) == ["of the task b "]
 
 
 def test_a_weight_scales_a_tasks_gradient_after_grpos_scaling(model):
