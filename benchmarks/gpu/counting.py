@@ -61,9 +61,8 @@ class Counter(TorchDispatchMode):
             if operation in (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default):
                 return True if tensors[0].dtype == torch.bool or len(tensors) > 1 else 0.0
             fakes = True
-        elif (
-            tensors and tensors[0].is_meta and kwargs.get("device") == torch.device("cpu")
-        ):  # a shard is being made
+        elif tensors and tensors[0].is_meta and kwargs.get("device") == torch.device("cpu"):
+            # A shard is being made.
             operation, args = torch.ops.aten.empty.memory_format, (tensors[0].shape,)
             fakes, kwargs = True, {"dtype": tensors[0].dtype}
         else:

@@ -3,9 +3,8 @@
 from collections import defaultdict, deque
 from typing import Any
 
-Responses = list[
-    tuple[list[int], list[int]]
-]  # the token ids of each prompt and response, in the order of sampling
+# The token ids of each prompt and response, in the order of sampling.
+Responses = list[tuple[list[int], list[int]]]
 
 
 def record(ours: Any) -> Responses:

@@ -31,9 +31,8 @@ class Training:
     seed: int | None = None
     device: str = "cpu"
     teacher: str | None = None
-    options: dict[str, Any] = field(
-        default_factory=dict
-    )  # for our module or TRL's config. They override the rest.
+    # Options for our module or TRL's config. They override the rest.
+    options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def on_labels(self) -> bool:

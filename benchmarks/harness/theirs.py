@@ -122,9 +122,8 @@ class TRLTrainer:
             reference = self._load(AutoModelForCausalLM, self.training.model, frozen=True)
         config = self._config(getattr(trl, f"{name}Config"), **self._batching())
         kind, data = getattr(trl, f"{name}Trainer"), Dataset.from_list(self.rows)
-        with patch.object(
-            Dataset, "shuffle", lambda rows, **_: rows
-        ):  # KTO's has no option to keep the order
+        # KTO's trainer has no option to keep the order.
+        with patch.object(Dataset, "shuffle", lambda rows, **_: rows):
             return kind(self.model, reference, config, train_dataset=data, peft_config=self._lora())
 
     def _reward_model(self) -> Any:
@@ -142,9 +141,8 @@ class TRLTrainer:
             return None
         from peft import LoraConfig
 
-        targets = (
-            r".*text_model.*_proj" if self.has_images else "all-linear"
-        )  # the tower is frozen, as ours is
+        # The tower is frozen, as ours is.
+        targets = r".*text_model.*_proj" if self.has_images else "all-linear"
         return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=targets)
 
     def _batching(self) -> dict[str, Any]:

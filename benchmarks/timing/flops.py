@@ -73,9 +73,8 @@ def iteration_flops(workload: Workload, shape: Shape, iteration: int = 0, sample
         both = 2 * head + sum(
             shape.trunk(n, pair) for n, *pair in zip(prompts, responses, rotated, strict=True)
         )
-        return (
-            2 * trained + 2 * both
-        )  # the backward pass, and each model's pass over matched and mismatched rows
+        # The backward pass, and each model's pass over matched and mismatched rows.
+        return 2 * trained + 2 * both
     if workload.method in ("reward", "dpo"):
         forward = 0
         for row in rows:

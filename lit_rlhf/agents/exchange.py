@@ -35,9 +35,8 @@ class Query:
     stop: tuple[str, ...] = ()
     n: int = 1
     max_tokens: int | None = None
-    sampling: dict[str, Any] = field(
-        default_factory=dict
-    )  # the request's own options, which training ignores
+    # The request's own options, which training ignores.
+    sampling: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def gists(self) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image, ImageOps
 
 from lit_rlhf.common import UserError, counted, first_line, one_line, require
-from lit_rlhf.data.messages import as_messages
+from lit_rlhf.data.messages import as_messages, image_in
 from lit_rlhf.data.rows import BadRow
 from lit_rlhf.data.values import is_blank, parse_list, shown
 from lit_rlhf.records import Example, Message, Prompt
@@ -81,8 +81,7 @@ class ImageReader:
         if isinstance(value, Picture):
             return value
         if isinstance(value, dict):
-            keys = ("bytes", "image", "image_url", "url", "path", "base64")
-            return self.picture(next((value[key] for key in keys if value.get(key) is not None), None))
+            return self.picture(image_in(value))
         if isinstance(value, Image.Image):
             return Picture.of(_as_bytes(value))
         if isinstance(value, bytes | bytearray):

@@ -18,7 +18,8 @@ _ROLES |= dict.fromkeys(("observation", "function", "function_response", "tool_r
 _CALL_ROLES = ("function_call", "tool_call")  # a turn whose content is the assistant's call
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "base64", "bytes")
+# The image itself goes before its name: `datasets` stores the bytes beside a path that may be long gone.
+_IMAGE_KEYS = ("bytes", "base64", "image", "image_url", "url", "path")
 
 
 def ends_in_reply(turns: Any) -> bool:
@@ -119,12 +120,17 @@ def has_image_parts(cell: Any) -> bool:
     )
 
 
+def image_in(holder: dict[str, Any]) -> Any:
+    """The image that a message's part or a cell's mapping holds, as the file gives it, or None."""
+    return next((holder[key] for key in _IMAGE_KEYS if holder.get(key) is not None), None)
+
+
 def _text_and_images(parts: list[Any], field: str) -> tuple[str, list[Any]]:
     """The images are still as the file gives them. None is the place of one that a column of the row holds."""
     text, images = "", []
     for part in parts:
         if isinstance(part, dict) and part.get("type") in _IMAGE_PARTS:
-            images.append(next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None))
+            images.append(image_in(part))
             text += IMAGE_MARK
         elif _are_parts([part]):
             text += as_text(part.get("text"), field)

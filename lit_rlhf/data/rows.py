@@ -59,9 +59,8 @@ class Table:
     rewrites_decimals: bool = False  # whether the rewards get a cell such as 2,5 as 2.5
     rewrites_thousands: bool = False  # the same for 2.400 as 2400, where the decimal comma is certain
     cells_are_text: bool = False  # as in CSV, where an empty cell is the only way to leave a value out
-    padded_columns: list[str] = field(
-        default_factory=list
-    )  # as in Parquet, where null stands for an absent key
+    # Columns in which null stands for an absent key, as in Parquet.
+    padded_columns: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # what was worked out about the file
     left_out: Counter[str] = field(default_factory=Counter)  # things other than whole rows
 

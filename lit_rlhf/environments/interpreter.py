@@ -14,9 +14,8 @@ def python(code: str) -> str:
     finished = sandbox.run(str(code), limits=sandbox.Limits(output=2**20))
     parts = [finished.stdout, finished.stderr]
     if finished.ending != "exit":
-        parts.insert(
-            0, f"The program {_LIMITS[finished.ending]}, and was stopped."
-        )  # first, as the end may be cut
+        # It goes first, as the end may be cut.
+        parts.insert(0, f"The program {_LIMITS[finished.ending]}, and was stopped.")
     elif finished.status and not finished.stderr:
         parts.append(f"The program ended with status {finished.status}.")
     return "\n".join(part.rstrip() for part in parts if part.strip()) or "The program printed nothing."

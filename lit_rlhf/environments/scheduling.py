@@ -77,8 +77,7 @@ class Scheduler:
         outcome = self._running.pop(row).outcome()
         if isinstance(outcome.error, Interrupted):
             raise outcome.error
-        if isinstance(
-            outcome.error, TimedOut
-        ):  # its thread may still be stuck, so the episode gets a new one
+        if isinstance(outcome.error, TimedOut):
+            # Its thread may still be stuck, so the episode gets a new one.
             self.workers.pop(row).end()
         self._resume(row, outcome)

@@ -40,9 +40,8 @@ def _turns_halves(function: Callable[..., Any]) -> bool:
     values = torch.arange(5 * 2 * 3 * 3 * 8, dtype=torch.float32, device="cpu").sin()
     query, key, cos, sin, _ = values.view(5, 2, 3, 3, 8)
     cos, sin = cos[:, 0], sin[:, 0]
-    with suppress(
-        TypeError, ValueError, RuntimeError, IndexError, AttributeError
-    ):  # it takes other arguments
+    # It may take other arguments.
+    with suppress(TypeError, ValueError, RuntimeError, IndexError, AttributeError):
         found = torch.stack(function(query, key, cos, sin))
         return serves(query) and torch.allclose(
             found, torch.stack([rotated(each, cos, sin) for each in (query, key)]), atol=1e-6

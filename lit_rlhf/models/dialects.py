@@ -64,10 +64,14 @@ def with_images(turn: Message, template: str, placeholder: str, marker: str) -> 
 @lru_cache(maxsize=32)
 def _writes_images(template: str, placeholder: str) -> bool:
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "?"}]}
+    return placeholder in _rendered(template, turn)
+
+
+def _rendered(template: str, *turns: Message) -> str:
+    """The template's text for these messages, which is empty if it refuses them."""
     with suppress(*TEMPLATE_ERRORS):
-        texts, _ = render_jinja_template([[turn]], chat_template=template, bos_token="", eos_token="")
-        return placeholder in texts[0]
-    return False
+        return render_jinja_template([list(turns)], chat_template=template, bos_token="", eos_token="")[0][0]
+    return ""
 
 
 def _with_json_arguments(turn: Message) -> Message:
@@ -93,12 +97,7 @@ def _conversions(template: str) -> list[Callable[[Message], Message]]:
     """Return the conversions without which the template would not show an answer or a call."""
 
     def shows(*turns: Message) -> bool:
-        with suppress(*TEMPLATE_ERRORS):
-            texts, _ = render_jinja_template(
-                [list(turns)], chat_template=template, bos_token="", eos_token=""
-            )
-            return "@answer@" in texts[0]
-        return False
+        return "@answer@" in _rendered(template, *turns)
 
     candidates = [(_with_parts, ANSWER), (_with_json_arguments, CALL)]
     if "<tool_call>" in template and "tool_calls" not in template:

@@ -279,6 +279,5 @@ class PPOPolicy(Policy):
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         super().restore(snapshot)
-        self._corpus_cache.pop(
-            "temperature", None
-        )  # which makes the corpus refresh its old log-probabilities
+        # Without a temperature, the corpus refreshes its old log-probabilities.
+        self._corpus_cache.pop("temperature", None)

@@ -250,9 +250,8 @@ class Server:
                 body | ({"is_3d_lora_weight": True} if weights.has_fused_experts else {}),
             )
         except ServerError as error:
-            if "already been loaded" not in str(
-                error
-            ):  # or else it was never lost, or another rank was quicker
+            # If it is loaded, it was never lost, or another rank was quicker.
+            if "already been loaded" not in str(error):
                 raise
 
     def _send_whole(self, weights: Weights) -> None:

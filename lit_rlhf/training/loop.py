@@ -72,9 +72,8 @@ class IterationLoop(_FitLoop):
             self.validate()
             self._deferred.clear()  # as after Lightning's sanity check, nothing stops or saves by it
             self._conclude()
-        elif (
-            progress.notified_callbacks is not None
-        ):  # the run stopped between a step's update and its report
+        elif progress.notified_callbacks is not None:
+            # The run stopped between a step's update and its report.
             self.trainer.should_stop |= progress.report.final
             progress.report.final |= self._is_over
             self._conclude()

@@ -49,9 +49,8 @@ def test_wandb_gets_config_metrics_and_samples_and_resumes_its_run(model):
     fit_toy = ["fit", "--config", write_case("ppo-causal", model), "--config", "overlays/wandb"]
     run_cli(*fit_toy, "--trainer.max_steps", 2, "--trainer.logger.project", "mine")
     run_cli(*fit_toy, "--trainer.max_steps", 3, "--ckpt_path", "last")
-    run_cli(
-        "validate", "--ckpt_path", "checkpoints/toy"
-    )  # its stored config names the logger, which stays shut
+    # The stored config names the logger, which must stay shut.
+    run_cli("validate", "--ckpt_path", "checkpoints/toy")
 
     run = Path("checkpoints/toy/version_0")
     files = sorted(run.glob("wandb/offline-run-*/*.wandb"))

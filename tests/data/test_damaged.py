@@ -161,9 +161,8 @@ cell = st.text(st.sampled_from("ab é,;\t|\"'\n0"), min_size=1, max_size=8).filt
 def test_whatever_a_csv_writer_saves_comes_back(saved, rows, delimiter):
     text = io.StringIO()
     csv.writer(text, delimiter=delimiter).writerows([("prompt", "response"), *rows])
-    has_tabs = delimiter == "\t" and any(
-        "\t" in cell for row in rows for cell in row
-    )  # which may pass for rows
+    # Tabs inside cells may pass for rows.
+    has_tabs = delimiter == "\t" and any("\t" in cell for row in rows for cell in row)
     options = ReadOptions(file_options={"quotes": True} if has_tabs else None)
     records = read(saved("a.csv", text.getvalue()), options, "demonstrations").records
     assert [(example.prompt, example.response) for example in records] == rows

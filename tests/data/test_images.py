@@ -60,9 +60,8 @@ def test_every_spelling_gives_the_same_prompt_and_columns(row):
 def test_csv_parquet_datasets_and_python_objects_give_the_same_pixels(monkeypatch):
     import datasets
 
-    monkeypatch.setattr(
-        "lit_rlhf.data.formats.columnar.MAX_ROW_CHARACTERS", 500
-    )  # an image's bytes are no text
+    # An image's bytes do not count as text.
+    monkeypatch.setattr("lit_rlhf.data.formats.columnar.MAX_ROW_CHARACTERS", 500)
     Path("data/rows.csv").write_text("Prompt;Photo\nWhat is it?;pictures/a.png\n")
     dataset = datasets.Dataset.from_dict({"prompt": ["What is it?"], "image": [picture(0)]})
     dataset.to_parquet("rows.parquet")

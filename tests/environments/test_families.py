@@ -56,9 +56,8 @@ def test_a_call_as_the_model_writes_it_runs_the_tool_with_its_types(name):
             ids
         ) - 1
         rollout, got = episode(actor, ids, family.answer)
-        assert json.dumps(got) == json.dumps([list(ARGUMENTS.values())]), (
-            turn
-        )  # JSON tells 1 from true, and 3 from 3.0
+        # JSON tells 1 from true, and 3 from 3.0.
+        assert json.dumps(got) == json.dumps([list(ARGUMENTS.values())]), turn
         assert actor.tokenizer.decode(rollout.actions[~rollout.loss_mask]) == family.reply
         (text,) = rollout.texts
         assert parts_of(text).answer == "Done." and text.ending == "answer"

@@ -99,9 +99,8 @@ def test_a_step_in_plain_text_on_any_template(template):
     turns = [{"role": "user", "content": "Go."}, *rollout.texts[0].messages[:2]]
     assert turns[2] == {"role": "user", "content": "Result: 42"}
     found = actor.tokenizer.decode(ids_of(rollout)[:-3])
-    found = (
-        found.replace("<think>\n", "", 1) if template == "thinking" else found
-    )  # which strips an earlier turn's
+    # That template strips the reasoning of an earlier turn.
+    found = found.replace("<think>\n", "", 1) if template == "thinking" else found
     assert found == actor.tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
 
 

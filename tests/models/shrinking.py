@@ -61,9 +61,8 @@ def _shrunk(options):
             continue
         if name.endswith("_config") and isinstance(value, dict):
             shrunk[name] = _shrunk(value) | {key: value[key] for key in ("model_type",) if key in value}
-        elif (
-            isinstance(value, list) and layers and len(value) == layers > 4
-        ):  # a value a layer: keep both kinds
+        elif isinstance(value, list) and layers and len(value) == layers > 4:
+            # There is a value for each layer, and both kinds must stay.
             other = next((each for each in value if each != value[0]), value[0])
             shrunk[name] = [SIZES.get(name, each) for each in (value[0], other, value[0], other)]
         elif name in SIZES and (

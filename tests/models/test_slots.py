@@ -65,9 +65,8 @@ def test_a_response_is_the_same_in_any_number_of_slots(
     actor, plain = actor_at(model(kind), max_new_tokens=21), plain_model(model(kind), "llama")
     first, *others = (assert_samples_equal_plain(actor, plain, tiny.prompts(6), 4, n) for n in (None, 7, 1))
     assert all(each.action_lists() == first.action_lists() for each in others)
-    assert bool(shared) == (
-        shares and kind in ("gpt2", "llama")
-    )  # the others' windows are shorter than a row
+    # The other models' windows are shorter than a row.
+    assert bool(shared) == (shares and kind in ("gpt2", "llama"))
 
 
 def test_slots_stay_full_while_rows_wait_and_each_prompt_is_read_once(model, actor_at):

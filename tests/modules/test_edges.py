@@ -52,9 +52,8 @@ def test_a_batch_of_only_empty_responses(method):
 
 
 def test_the_best_checkpoint_validates_to_the_best_score(model):
-    def fickle(
-        completions, trainer_state
-    ):  # it teaches the opposite from step 4 on, and validates alike throughout
+    def fickle(completions, trainer_state):
+        # It teaches the opposite from step 4 on, and validates alike throughout.
         sign = -1 if len(completions) > 8 and trainer_state.global_step >= 4 else 1
         return [sign * each for each in tiny.goodness(completions)]
 

@@ -157,9 +157,8 @@ def test_it_learns_on_rounded_weights_and_across_a_restart(kind, lora, sampler, 
     supervisor.join()
     rewards, gaps = reports.series("train/reward"), reports.series("train/sampler_gap")
     assert fmean(rewards[:2]) < 0.3 and fmean(rewards[-5:]) > 0.75
-    assert min(gaps) > 0 and (
-        sampler or max(gaps) < 0.05
-    )  # with the starting weights it would be several nats
+    # With the starting weights the gap would be several nats.
+    assert min(gaps) > 0 and (sampler or max(gaps) < 0.05)
     assert all(body.keys() >= vllm_server._SAMPLING for body in asked("/v1/completions"))
     if lora:
         loaded, unloaded = (

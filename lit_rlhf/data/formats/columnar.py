@@ -11,10 +11,8 @@ from lit_rlhf.data.options import FileOptions
 from lit_rlhf.data.rows import MAX_ROW_CHARACTERS, TOO_LONG, BadRow, Row, Table, as_row, listed
 
 _BATCH_ROWS = 4096
-_TEXT_TIMES = (
-    "s",
-    "ms",
-)  # Arrow turns JSON text such as "2024-05-01" into a time in seconds, and Parquet into ms
+# Arrow turns JSON text such as "2024-05-01" into a time in seconds, and Parquet into ms.
+_TEXT_TIMES = ("s", "ms")
 _USUAL_SPLITS = {"train": "train", "val": "validation", "test": "test"}
 
 

@@ -21,9 +21,8 @@ def split_sides(
     named = list(zip(sides, fields, strict=True))
     if all(isinstance(side, list | tuple) for side in sides):
         first_turns, second_turns = (as_messages(side, field) for side, field in named)
-        if (
-            first_turns[0]["role"] != second_turns[0]["role"] == "assistant"
-        ):  # a dialogue, and another last reply
+        if first_turns[0]["role"] != second_turns[0]["role"] == "assistant":
+            # One side is a dialogue, and the other is another last reply.
             second_turns = first_turns[:-1] + second_turns
         return _split_conversations(prompt, [first_turns, second_turns], fields)
     if prompt is None and (dialogue := as_dialogue(sides[0])):

@@ -14,9 +14,8 @@ from lit_rlhf.records import Example, Message, Prompt, column_key
 from lit_rlhf.records.conversations import as_turns, reply_of
 
 _DECIMAL_NUMBER = re.compile(r"[+-]?\d+,\d+")
-_GROUPED_NUMBER = re.compile(
-    r"[+-]?(\d+,\d+|[1-9]\d{0,2}([.\xa0\u202f]\d{3}){1,2}(,\d+)?)"
-)  # not an IP address
+# It does not match an IP address.
+_GROUPED_NUMBER = re.compile(r"[+-]?(\d+,\d+|[1-9]\d{0,2}([.\xa0\u202f]\d{3}){1,2}(,\d+)?)")
 
 
 class ExampleReader:
@@ -112,10 +111,8 @@ class ExampleReader:
                 columns["original_response"] = columns["response"]
             columns["response"] = str(response)
         if isinstance(verl := columns.get("reward_model"), dict) and "ground_truth" in verl:
-            for name in (
-                "ground_truth",
-                "answer",
-            ):  # verl's own name for it, and that of the built-in rewards
+            # These are verl's own name for it, and that of the built-in rewards.
+            for name in ("ground_truth", "answer"):
                 columns.setdefault(name, verl["ground_truth"])
         for name, path in self.file.columns.keep.items():
             columns[name] = find(row, path)

@@ -83,9 +83,8 @@ def grade_in(choice: dict[str, Any], scale: float, response: str) -> float | Ung
 
 def _verdict(reply: str, response: str) -> Any:
     """Return the judge's own score. One that stands in the middle of its text may be a quotation, and is ignored."""
-    with suppress(
-        ValueError, LookupError, TypeError, RecursionError
-    ):  # first, as its reason may quote `<think>`
+    # JSON is tried first, as its reason may quote `<think>`.
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
         return json.loads(reply, strict=False)["score"]
     text = _FENCE.sub("", parts_of(reply).answer).strip()
     if _GRADE.fullmatch(bare := text.removesuffix(".").strip("*")):
