@@ -120,11 +120,11 @@ def learning(options: argparse.Namespace) -> None:
             *("--seed_everything", seed, "--val_every", 4, "--model.sampler", f"{{overlap: {depth}}}"),
             *flags,
         )
-        for seed in range(3)
+        for seed in options.seeds
         for depth in _DEPTHS
     }
     run_jobs(jobs.values(), options.jobs)
-    plain, ahead = ([_curve(jobs[depth, seed].folder) for seed in range(3)] for depth in _DEPTHS)
+    plain, ahead = ([_curve(jobs[depth, seed].folder) for seed in options.seeds] for depth in _DEPTHS)
     lines, reached = [], []
     for depth, curves in zip(_DEPTHS, (plain, ahead), strict=True):
         reached.append([first_at(each, "correct", _TARGET, "seconds") for each in curves])
@@ -148,6 +148,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (tail, tools, learning)}
     parser = benchmark_parser("overlap", __doc__, has_data=False)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], help="of the part `learning`")
     parser.add_argument("--flags", default="", help="further flags of `fit`, for the part `learning`")
     options = parser.parse_args()
     quieten()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import Any, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from lit_rlhf.records.requests import Completion, Request, Requests
 
 # Asking a GPU which rows have finished stalls it, so it is asked only this often.
 CPU_CHECK_EVERY, DEVICE_CHECK_EVERY = 1, 8
+LONG_TAIL = 1.5  # the longest response over the median one
 
 
 class Decoder(Protocol):
@@ -81,6 +83,23 @@ class StaticBatcher:
         return self.decoder.advance(tokens)
 
 
+def _worth_starting(waiting: list[Request], live: list[Completion], finished_lengths: list[int]) -> int:
+    """How many of the waiting requests, which are in order of priority, to start beside the live rows.
+
+    A row of a later step must be read again after the update. That pays only if the live rows will run on for long,
+    which is taken to be so once the lengths have shown a long tail.
+    """
+    if not (live and finished_lengths):
+        return len(waiting)
+    current = max(each.request.priority for each in live)
+    if waiting[-1].priority <= current:
+        return len(waiting)
+    longest = max(*finished_lengths, *(len(each.actions) for each in live))
+    if longest >= LONG_TAIL * median(finished_lengths):
+        return len(waiting)
+    return sum(each.priority <= current for each in waiting)
+
+
 @dataclass
 class DecodeLoop:
     batcher: Batcher
@@ -95,18 +114,22 @@ class DecodeLoop:
         waiting: list[Request] = []
         live: list[tuple[Completion, np.ndarray]] = []  # with each one's uniforms
         outputs: list[ModelOutput] = []
+        finished_lengths: list[int] = []
         while True:
             if taken := requests.take(wait=not live and not waiting):
-                # A later turn goes first, as its keys take room while it waits. So does a response that was paused.
+                # A later turn goes first, as its keys take room while it waits.
                 waiting = sorted(
-                    waiting + taken, key=lambda each: (not (each.past or each.begun), each.priority)
+                    waiting + taken, key=lambda each: (not each.past, each.priority, not each.begun)
                 )
             if requests.is_paused:
                 self.batcher.drop_pasts()
                 for completion in (*(each for each, _ in live), *map(Completion.opening, waiting)):
                     requests.finish(completion)
                 return
-            if new := waiting[: self.batcher.room]:
+            room = self.batcher.room
+            if waiting and room and not requests.continues:
+                room = min(room, _worth_starting(waiting, [each for each, _ in live], finished_lengths))
+            if new := waiting[:room]:
                 del waiting[: len(new)]
                 outputs.append(self.batcher.admit(new, waiting))
                 live += [
@@ -124,6 +147,7 @@ class DecodeLoop:
                     completion.past = self.batcher.past(
                         index, len(completion.request.prompt) + len(completion.actions) - 1
                     )
+                finished_lengths.append(len(completion.actions))
                 requests.finish(completion)
             if len(going) < len(live):
                 self.batcher.keep(going)

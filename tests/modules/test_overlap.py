@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from lit_rlhf import DistillPolicy, GRPOPolicy, PPOPolicy, PromptDataModule, SCSTPolicy, UserError
 from lit_rlhf.fast import slots
+from lit_rlhf.models.actor import Sampling
 from lit_rlhf.records.requests import Completion, SingleTurns
 from lit_rlhf.rollouts.source import RolloutSource
 from lit_rlhf.rollouts.streams import MergedRequests, Stream
@@ -89,15 +90,14 @@ def test_each_token_keeps_its_samplers_probability_and_is_weighted_by_it(decoder
 def test_the_slots_stay_full_and_the_steps_train_on_their_own_prompts(model):
     found = {}
     for overlap in (0, 2):
-        options = RAGGED | {"rollout_batch_size": 8, "lr": 1e-6}
-        (
-            module := GRPOPolicy(model("llama"), rewards=tiny.noise, sampler={"overlap": overlap}, **options)
-        ).build()
+        options = RAGGED | {"rollout_batch_size": 8, "num_samples": 8, "max_new_tokens": 100, "lr": 1e-6}
+        module = GRPOPolicy(model("llama"), rewards=tiny.noise, sampler={"overlap": overlap}, **options)
+        module.build()
         shapes = passes_of(module.actor)
-        reports = fit(module, data(rows=9), max_steps=12)  # through several epochs, with short last batches
+        reports = fit(module, data(4, 14), max_steps=10)  # through several epochs, with short last batches
         found[overlap] = fmean(rows for rows, width in shapes if width == 1), prompts_by_step(reports)
-    assert found[2][0] > 1.5 * found[0][0]
-    assert found[0][1] == found[2][1] and max(reports.series("train/staleness_max")) == 2
+    assert found[0][0] < 6 and found[2][0] > 7  # of 8 slots
+    assert found[0][1] == found[2][1] and 1 <= max(reports.series("train/staleness_max")) <= 2
 
 
 def test_a_later_batch_starts_only_once_a_quarter_of_the_earlier_rows_are_left():
@@ -118,6 +118,23 @@ def test_a_later_batch_starts_only_once_a_quarter_of_the_earlier_rows_are_left()
     assert steps == [2] * 8
     assert steps_after(second[:7])[1] == []  # two rows of the first batch and one of the second are left
     assert steps_after(first[6:7])[1] == [3] * 8
+
+
+@pytest.mark.parametrize(("longest", "written_ahead"), [(14, 0), (15, 0), (16, 1), (21, 6)])
+def test_the_decoder_runs_ahead_once_a_response_is_half_as_long_again_as_the_median(
+    longest, written_ahead, model
+):
+    (module := GRPOPolicy(model("llama"))).build()
+    actor = module.actor
+    actor.has_ended = lambda actions: False
+    requests = MergedRequests()
+    due, later = requests.streams = [
+        Stream(step, SingleTurns([(3, 4)] * 4, range(4), limits))
+        for step, limits in enumerate([[10, 10, 10, longest], [30] * 4])
+    ]
+    requests.due = [due]
+    actor.serve(requests, Sampling())
+    assert due.requests.is_over and [len(each.written) for each in later.waiting] == [written_ahead] * 4
 
 
 def test_responses_of_one_length_have_no_tail_and_train_as_without_overlap(model):
