@@ -29,9 +29,6 @@ class Stream:
     open: int = 0  # the requests that the sampler has
     tokens: Counter[int] = field(default_factory=Counter)  # by the step whose weights sampled them
 
-    def __post_init__(self) -> None:
-        self.size: int = self.requests.size
-
     def poll(self) -> None:
         self.waiting += self.requests.take(wait=False)
 
@@ -132,7 +129,7 @@ class MergedRequests:
         """The rows of each step's batch."""
         sizes = Counter[int]()
         for stream in self.streams:
-            sizes[stream.step] += stream.size
+            sizes[stream.step] += stream.requests.size
         return sizes
 
     def finish(self, completion: Completion) -> None:

@@ -129,7 +129,7 @@ def groups_with_signal(rollout: Rollout) -> Tensor:
     return group_advantages(rewards, "mean").any(1)
 
 
-def health_metrics(rollout: Rollout, *, may_run_on: bool, is_mixture: bool = False) -> dict[str, float]:
+def health_metrics(rollout: Rollout, *, may_run_on: bool, is_mixture: bool) -> dict[str, float]:
     """What `run/diagnosis.py` reads, under their full names."""
     metrics = {} if may_run_on else {"train/cut_off": 1 - float(rollout.stopped.float().mean())}
     if is_mixture and not may_run_on:

@@ -97,7 +97,7 @@ def test_the_slots_are_fuller_and_the_steps_train_on_their_own_prompts(model):
         reports = fit(module, data(4, 14), max_steps=10)  # through several epochs, with short last batches
         found[overlap] = fmean(rows for rows, width in shapes if width == 1), prompts_by_step(reports)
     assert found[2][0] > 1.25 * found[0][0]
-    assert found[0][1] == found[2][1] and 1 <= max(reports.series("train/staleness_max")) <= 2
+    assert found[0][1] == found[2][1] and max(reports.series("train/staleness_max")) == 2
 
 
 def test_a_later_batch_starts_only_once_a_quarter_of_the_earlier_rows_are_left():
