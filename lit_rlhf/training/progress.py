@@ -14,10 +14,12 @@ from lightning.pytorch.profilers import PassThroughProfiler, Profiler
 from lit_rlhf.common import as_json
 from lit_rlhf.common.secrets import scrubbed
 from lit_rlhf.records import Evaluation, Report, Sample
-from lit_rlhf.records.images import Picture, with_each_image
+from lit_rlhf.records.images import Picture
 from lit_rlhf.training.memory import explaining_memory
 
 log = logging.getLogger("lit_rlhf")
+
+_PICTURE = "lit_rlhf.picture"  # the key that marks one in a stored report
 
 
 @dataclass
@@ -94,33 +96,37 @@ class Progress:
 
 
 def _plain(report: Report, last_step: int | None) -> str:
-    """As JSON, since a sample's columns may hold anything."""
-    fields = vars(report) | {
-        "final": report.final and report.step != last_step
-    }  # a resume may raise the limit
-    return scrubbed(
-        json.dumps(
-            fields,
-            default=_as_plain,
-            skipkeys=True,
-        )
-    )
+    """As JSON, since a sample's columns may hold anything. A picture has its address only where it first appears."""
+    written: set[Picture] = set()
 
+    def as_plain(value: Any) -> Any:
+        if isinstance(value, Sample | Evaluation):
+            return vars(value)
+        if not isinstance(value, Picture):
+            return as_json(value)
+        address = None if value in written else value.address()
+        written.add(value)
+        return {_PICTURE: [value.digest, address]}
 
-def _as_plain(value: Any) -> Any:
-    if isinstance(value, Sample | Evaluation):
-        return vars(value)
-    return value.address() if isinstance(value, Picture) else as_json(value)
-
-
-def _sample_from(fields: dict[str, Any]) -> Sample:
-    fields["prompt"] = with_each_image(Picture.at, fields["prompt"])
-    return Sample(**fields)
+    # A resume may raise the limit.
+    fields = vars(report) | {"final": report.final and report.step != last_step}
+    return scrubbed(json.dumps(fields, default=as_plain, skipkeys=True))
 
 
 def _report_from(text: str) -> Report:
-    report = Report(**(fields := json.loads(text)))
-    report.samples = list(map(_sample_from, fields["samples"]))
+    pictures: dict[str, Picture] = {}
+
+    def as_picture(fields: dict[str, Any]) -> Any:
+        if _PICTURE not in fields:
+            return fields
+        digest, address = fields[_PICTURE]
+        if address:
+            pictures[digest] = Picture.at(address)
+        return pictures[digest]
+
+    report = Report(**(fields := json.loads(text, object_hook=as_picture)))
+    report.samples = [Sample(**each) for each in fields["samples"]]
     if validation := fields["validation"]:
-        report.validation = Evaluation(validation["metrics"], list(map(_sample_from, validation["samples"])))
+        samples = [Sample(**each) for each in validation["samples"]]
+        report.validation = Evaluation(validation["metrics"], samples)
     return report

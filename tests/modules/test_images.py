@@ -13,8 +13,10 @@ from PIL import Image
 import lit_rlhf
 from lit_rlhf import GRPOPolicy, LabelDataModule, PromptDataModule, UserError
 from lit_rlhf.models.vision import Vision
+from lit_rlhf.records import Evaluation, Report, Sample
 from lit_rlhf.records.images import Picture
 from lit_rlhf.rewards import LLMJudge
+from lit_rlhf.training.progress import Progress
 from tests import pictures, tiny
 from tests.harness import fit, read_rows, run_cli, write_rows
 from tests.models.test_vision import ONE, Plain
@@ -150,6 +152,21 @@ def test_an_agent_sends_images_as_data_urls_and_trains_on_their_tokens(seeing):
     torch.testing.assert_close(rollout.sampler_logprobs[0, :1], plain, atol=5e-5, rtol=0)
     gap = (rollout.sampler_logprobs - rollout.old_logprobs) * rollout.loss_mask
     assert gap.abs().max() < 5e-5
+
+
+def test_a_step_that_is_saved_before_its_report_stores_each_picture_once_and_gets_all_back():
+    images = [Picture.of(encoded(picture(index))) for index in range(2)]
+    samples = [
+        Sample(group, [{"role": "user", "content": "w1", "images": [image]}], "w2", 1.0, {}, {"image": image})
+        for group, image in enumerate(images)
+        for _ in range(4)
+    ]
+    report = Report(3)
+    report.samples, report.validation = samples, Evaluation({"score": 1.0}, samples[::-1])
+    state = Progress(report=report, notified_callbacks=[]).state_dict()
+    assert [state["unreported"].count(each.data_url()) for each in images] == [1, 1]
+    (resumed := Progress()).load_state_dict(state)
+    assert resumed.report == report
 
 
 def test_a_judge_is_shown_the_images():
