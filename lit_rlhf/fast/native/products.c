@@ -7,35 +7,6 @@ enum { CACHED_FLOATS = 1 << 16 };
 
 idx panel_width(void) { return PANEL; }
 
-// Lay out weights [width, depth], whose entry (n, k) is at weights[n × row + k × column]. The last panel is padded.
-void pack(const float *weights, idx width, idx depth, idx row, idx column, float *panels) {
-#pragma omp parallel for schedule(static)
-    for (idx start = 0; start < width; start += PANEL)
-        for (idx k = 0; k < depth; k++)
-            for (idx n = start; n < start + PANEL; n++)
-                panels[start * depth + k * PANEL + n - start] = n < width ? weights[n * row + k * column] : 0;
-}
-
-// out [rows, width] = x [rows, depth] × panels + bias, where `width` is that of the padded panels. For each block of
-// rows the weights come from memory once, and the next panel arrives while this one is multiplied.
-void packed_product(const float *x, const float *panels, const float *bias, float *out, idx rows, idx depth, idx width) {
-    idx block = round_up(most(CACHED_FLOATS / depth, 48), TILE_ROWS);
-#pragma omp parallel for schedule(static) collapse(2)
-    for (idx first = 0; first < rows; first += block)
-        for (idx start = 0; start < width; start += PANEL) {
-            idx count = least(block, rows - first);
-            float *to = out + first * width + start;
-            const float *panel = panels + start * depth;
-            for (idx i = 0; bias && i < count; i++) memcpy(to + i * width, bias + start, 4 * PANEL);
-            panel_product(count, (Left){x + first * depth, depth, 1}, panel, PANEL, depth, to, width, !!bias,
-                          panel + PANEL * depth);
-        }
-}
-
-// A group of this many columns, to this depth, is laid out at a time. It stays in a core's own cache, and a tile of
-// the left factor in the innermost one.
-enum { GROUP = 96, GROUP_DEPTH = 576 };
-
 // Four rows of four floats at `from`, transposed, go to four rows of a panel.
 INLINE void transpose_quads(const float *from, idx row, float *to) {
     typedef int32_t order __attribute__((vector_size(16)));
@@ -69,6 +40,37 @@ static void lay_out(const float *from, idx row, idx column, idx depth, idx width
             for (idx i = 0; i < 4; i++) to[k * PANEL + i] = from[k * row + (n + i) * column];
     }
 }
+
+// Lay out weights [width, depth], whose entry (n, k) is at weights[n × row + k × column]. The last panel is padded.
+void pack(const float *weights, idx width, idx depth, idx row, idx column, float *panels) {
+    idx whole = width / PANEL * PANEL;
+#pragma omp parallel for schedule(static)
+    for (idx start = 0; start < whole; start += PANEL)
+        lay_out(weights + start * row, column, row, depth, PANEL, panels + start * depth);
+    for (idx k = 0; whole < width && k < depth; k++)
+        for (idx n = whole; n < whole + PANEL; n++)
+            panels[whole * depth + k * PANEL + n - whole] = n < width ? weights[n * row + k * column] : 0;
+}
+
+// out [rows, width] = x [rows, depth] × panels + bias, where `width` is that of the padded panels. For each block of
+// rows the weights come from memory once, and the next panel arrives while this one is multiplied.
+void packed_product(const float *x, const float *panels, const float *bias, float *out, idx rows, idx depth, idx width) {
+    idx block = round_up(most(CACHED_FLOATS / depth, 48), TILE_ROWS);
+#pragma omp parallel for schedule(static) collapse(2)
+    for (idx first = 0; first < rows; first += block)
+        for (idx start = 0; start < width; start += PANEL) {
+            idx count = least(block, rows - first);
+            float *to = out + first * width + start;
+            const float *panel = panels + start * depth;
+            for (idx i = 0; bias && i < count; i++) memcpy(to + i * width, bias + start, 4 * PANEL);
+            panel_product(count, (Left){x + first * depth, depth, 1}, panel, PANEL, depth, to, width, !!bias,
+                          panel + PANEL * depth);
+        }
+}
+
+// A group of this many columns, to this depth, is laid out at a time. It stays in a core's own cache, and a tile of
+// the left factor in the innermost one.
+enum { GROUP = 96, GROUP_DEPTH = 576 };
 
 // One tile of rows times all of a group's panels. It is a function of its own so that the tile gets all registers.
 static __attribute__((noinline)) void panels_product(idx rows, Left a, const float *panels, idx depth, idx width, float *c,
