@@ -2,6 +2,7 @@
 
 tail      The workloads `ragged` and `even` of speed.py, in ms a sampled token. Overlap moves generation between the
           steps, so that counts over the whole run. The rest of the first step is a warm-up, and does not count.
+          They run with their own micro-batches of 8, and with those that a run chooses by default.
 tools     Training on episodes of two turns, on four layers of SmolLM2-135M's shape. One call in eight takes a second.
 learning  The `grpo` recipe with and without overlap, on one thread, validated every four steps. Seconds leave the
           validations out. `--flags` changes the recipe for both, as in --flags="--model.max_new_tokens 256".
@@ -34,29 +35,34 @@ from benchmarks.timing.sizes import SIZES, chat_workload
 from benchmarks.timing.workloads import text_hash
 from lit_rlhf.cli.quiet import quieten
 
-_TARGET = 0.65  # of held-out answers, which the recipe passes on every seed
+_TARGET = 0.65  # of held-out answers
 _DEPTHS = 0, 2  # of the part `learning`
 _STEPS, _AHEAD = 12, 4  # of the part `tools`
 
 
 def tail(_: argparse.Namespace) -> None:
-    def ms_a_token(name: str, overlap: int) -> float:
-        workload = chat_workload(name, SIZES["cpu"], 7 if overlap else 2, None)
-        request = replace(workload, options={"sampler": {"overlap": overlap}})
+    def ms_a_token(name: str, overlap: int, micro_batch: int | None) -> float:
+        workload = chat_workload(name, SIZES["cpu"], 7 if overlap else 3, None)
+        request = replace(workload, micro_batch=micro_batch, options={"sampler": {"overlap": overlap}})
         laps = call("timing.sides:ours", asdict(request), torch.get_num_threads())["laps"]
-        tokens, generating = (
-            [sum(lap["sampled"]) for lap in laps],
-            [lap["phases"]["generate"] for lap in laps],
-        )
+        tokens = [sum(lap["sampled"]) for lap in laps]
+        generating = [lap["phases"]["generate"] for lap in laps]
         rest = sum(lap["seconds"] for lap in laps[1:]) - sum(generating[1:])
+        parts = 1000 * sum(generating) / sum(tokens), 1000 * rest / sum(tokens[1:])
         print(
-            f"{name}, overlap {overlap}: tokens {tokens}, generating {[round(each, 1) for each in generating]} s"
+            f"{name}, overlap {overlap}, micro-batches of {micro_batch or 'any size'}: tokens {tokens}. "
+            f"A token takes {parts[0]:.2f} ms to generate, and {parts[1]:.2f} ms in the rest."
         )
-        return 1000 * (sum(generating) / sum(tokens) + rest / sum(tokens[1:]))
+        return sum(parts)
 
-    found = {run: ms_a_token(*run) for run in [("even", 0), ("ragged", 0), ("ragged", 3)]}
-    lines = ([*run, f"{ms:.2f}", f"{ms / found['even', 0]:.2f}"] for run, ms in found.items())
-    print(table(["Workload", "overlap", "ms a token", "Over even"], lines))
+    runs, lines = [("even", 0), ("ragged", 3), ("ragged", 0)], []
+    for micro_batch in (SIZES["cpu"].samples, None):
+        found = [ms_a_token(*run, micro_batch) for run in runs]
+        lines += [
+            [*run, micro_batch or "default", f"{ms:.2f}", f"{ms / found[0]:.2f}"]
+            for run, ms in zip(runs, found, strict=True)
+        ]
+    print(table(["Workload", "overlap", "micro_batch_size", "ms a token", "Over even"], lines))
 
 
 def tools(_: argparse.Namespace) -> None:
@@ -138,10 +144,18 @@ def learning(options: argparse.Namespace) -> None:
         lines.append([depth, staleness, by_step, ends, in_all, seconds])
     columns = ["overlap", "Staleness", "Correct, mean by step", "By seed", "Seconds in all"]
     print(table([*columns, f"Seconds to {_TARGET}"], lines))
-    gains = [own[-1]["correct"] - other[-1]["correct"] for own, other in zip(ahead, plain, strict=True)]
-    print(f"Overlap's gain at the last step: {interval(gains)}.")
-    if None not in reached[0] + reached[1]:
-        print(f"Its share of the time to the target: {ratio_interval(reached[1], reached[0])}.")  # type: ignore[arg-type]
+    for name, part in {"at the last step": slice(-1, None), "over the validations": slice(1, None)}.items():
+        gains = [
+            fmean(
+                ours["correct"] - theirs["correct"]
+                for ours, theirs in zip(own[part], other[part], strict=True)
+            )
+            for own, other in zip(ahead, plain, strict=True)
+        ]
+        print(f"Overlap's gain {name}: {interval(gains)}.")
+    if both := [(own, other) for other, own in zip(*reached, strict=True) if own and other]:
+        ratio = ratio_interval(*zip(*both, strict=True))
+        print(f"Its share of the time to the target, on the {len(both)} seeds where both reach it: {ratio}.")
 
 
 def main() -> None:
