@@ -80,6 +80,12 @@ class CausalActor(TokenActor):
         self.static_step = self.static_step or StaticStep.compiled(head, device)  # type: ignore[arg-type]
 
     @property
+    def packs_updates(self) -> bool:
+        """Whether an update's pass has no padding, and reads a prompt once for all the rows that share it."""
+        is_two_way = self.vision and self.vision.family.is_two_way
+        return self.packer.fits and not (is_two_way or self.balancing or self.packer.rotary_limit)
+
+    @property
     def _copying_obstacle(self) -> str | None:
         return "decoding is compiled" if self.static_step else None
 

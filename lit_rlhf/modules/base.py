@@ -182,8 +182,7 @@ class TuningModule(LightningModule, ABC):
             max_grad_norm: Each network's gradient is clipped to this norm.
             micro_batch_size: Rows per backward pass on one device, for gradient accumulation. It saves memory, and
                 does not change the gradient. Default: what fits.
-            micro_batch_tokens: Like micro_batch_size, but counted in tokens, with prompts and padding. Rows of
-                similar length go together.
+            micro_batch_tokens: Like micro_batch_size, but counted in tokens, with prompts and padding.
             gradient_checkpointing: Recompute activations in the backward pass, to save memory. Default: only if the
                 longest row would not fit otherwise.
             attn_implementation: As in transformers, such as flash_attention_2 or eager. Default: sdpa.

@@ -64,6 +64,7 @@ from lit_rlhf.rollouts.summary import (
 from lit_rlhf.rollouts.tasks import Task
 from lit_rlhf.rollouts.validation import Validation
 from lit_rlhf.rollouts.vllm import NO_IMAGES
+from lit_rlhf.training.batching import MicroBatcher
 from lit_rlhf.training.kl_controller import KLController
 from lit_rlhf.training.memory import Workload
 from lit_rlhf.training.update import TokenLoss, Tokens, Update
@@ -545,6 +546,12 @@ class Policy(TuningModule):
     def _stored_models(self) -> dict[str, tuple[str, dict[str, Any]]]:
         attribute, settings = super()._stored_models()["model"]
         return {"model": (attribute, settings | self.tasks.record())}
+
+    def _plan_memory(self) -> MicroBatcher:
+        # Sorting by length would part a prompt's responses. On a GPU it also spares the gathers that packing needs.
+        packs = isinstance(self.actor, CausalActor) and self.actor.packs_updates
+        keeps_order = packs and self.num_samples > 1 and self.ranks.device.type == "cpu"
+        return replace(super()._plan_memory(), keeps_order=keeps_order)
 
     def _workload(self) -> Workload:
         rows = -(-self.data.batch_size * self.num_samples // self.ranks.size)

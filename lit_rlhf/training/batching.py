@@ -19,6 +19,7 @@ class MicroBatcher:
     tokens: int | None = None
     ranks: Ranks = field(default_factory=Ranks)
     budgets: Budgets | None = None  # what fits the device
+    keeps_order: bool = False  # for a model that reads no padding, and a shared prompt once in each piece
 
     @property
     def update_tokens(self) -> int | None:
@@ -39,11 +40,11 @@ class MicroBatcher:
     def _split(
         self, rows: Sequence[int], lengths: Sequence[int], size: int | None, tokens: int | None
     ) -> list[MicroBatch]:
-        """Rows stay in order while they fit, as neighbours share a prompt. Otherwise they are sorted by length."""
+        """Rows stay in order while they fit, as neighbours share a prompt. Otherwise sorting may save padding."""
         most_rows = min(size or len(rows), -(-len(rows) // self.ranks.size))
         if tokens is None or most_rows * max(lengths[row] for row in rows) <= tokens:
             return self.ranks.micro_batches(rows, size)
-        return self.ranks.by_length(rows, lengths, size, tokens)
+        return self.ranks.within_tokens(rows, lengths, size, tokens, sort=not self.keeps_order)
 
     def each_row(
         self, work: Callable[[list[int]], Iterable[T]], lengths: Sequence[int], limit: int

@@ -130,23 +130,22 @@ class Ranks:
         count = -(-largest_share // (limit or largest_share))
         return [MicroBatch(piece or [rows[0]], bool(piece)) for piece in even_split(self.share(rows), count)]
 
-    def by_length(
-        self, rows: Sequence[int], lengths: Sequence[int], limit: int | None, tokens: int
+    def within_tokens(
+        self, rows: Sequence[int], lengths: Sequence[int], limit: int | None, tokens: int, *, sort: bool
     ) -> list[MicroBatch]:
-        """As `micro_batches`, in pieces of like length that hold at most `tokens` once padded.
+        """As `micro_batches`, in pieces that hold at most `tokens` once padded. With `sort`, each is of like lengths.
 
         `lengths[row]` is a row's tokens. A row that is longer than the budget is a piece of its own.
         """
         plans = []
         for share in even_split(rows, self.size):
             pieces: list[list[int]] = []
-            for row in sorted(share, key=lambda row: -lengths[row]):
-                if (
-                    not pieces
-                    or len(pieces[-1]) == limit
-                    or (len(pieces[-1]) + 1) * lengths[pieces[-1][0]] > tokens
-                ):
+            longest = 0
+            for row in sorted(share, key=lambda row: -lengths[row]) if sort else share:
+                longest = max(longest, lengths[row])
+                if not pieces or len(pieces[-1]) == limit or (len(pieces[-1]) + 1) * longest > tokens:
                     pieces.append([])
+                    longest = lengths[row]
                 pieces[-1].append(row)
             plans.append(pieces)
         own = [MicroBatch(sorted(piece), True) for piece in plans[self.rank]]

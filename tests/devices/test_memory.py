@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_rlhf import PPOPolicy, PromptDataModule, UserError
+from lit_rlhf import GRPOPolicy, PPOPolicy, PromptDataModule, UserError
 from tests import tiny
 from tests.harness import Job, fit, load
 
@@ -25,6 +25,19 @@ def test_an_8b_model_fits_80_gb_and_the_estimate_is_near(devices, lora, at_rest)
     counted, expected = load("found.pt").values()
     assert at_rest < min(counted.values()) and max(counted.values()) < 80e9
     assert expected == pytest.approx(counted, rel=0.2)
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_token_budget_keeps_a_prompts_responses_together_unless_padding_would_cost(packs, model):
+    options = {"num_samples": 4, "max_new_tokens": 30, "micro_batch_tokens": 140, "fast_paths": packs}
+    module, pieces = GRPOPolicy(model(), rewards=tiny.noise, **options), []
+    module.build()
+    module.actor.register_forward_pre_hook(lambda _, inputs: pieces.append(inputs[0]))
+    fit(module, PromptDataModule(tiny.prompts(12), batch_size=6, val_size=0), max_steps=1)
+    assert len(pieces) > 2 and all(len(each) * max(each.total_lengths()) <= 140 for each in pieces)
+    prompts_read = sum(len({prompt.ids for prompt in each.prompts}) for each in pieces)
+    # In order, each border between two pieces parts at most one group.
+    assert (prompts_read <= 6 + len(pieces) - 1) == packs
 
 
 @pytest.mark.parametrize(

@@ -40,10 +40,16 @@ def test_ranks_get_equally_many_micro_batches_and_each_row_once(rows, size, limi
 
 def test_a_token_budget_groups_rows_of_like_length():
     lengths = [3, 9, 2, 4, 20, 3, 5, 1, 1, 1]
-    first, second = (Ranks(rank, 2).by_length(range(10), lengths, 4, 12) for rank in range(2))
+    first, second = (Ranks(rank, 2).within_tokens(range(10), lengths, 4, 12, sort=True) for rank in range(2))
     assert first == [([4], True), ([1], True), ([0, 2, 3], True)]
     assert second == [([5, 6], True), ([7, 8, 9], True), ([7], False)]
-    assert [len(piece.rows) for piece in Ranks().by_length(range(5), [1] * 5, 2, 100)] == [2, 2, 1]
+    pieces = Ranks().within_tokens(range(5), [1] * 5, 2, 100, sort=True)
+    assert [len(piece.rows) for piece in pieces] == [2, 2, 1]
+
+
+def test_unsorted_pieces_fit_the_token_budget_once_padded():
+    pieces = Ranks().within_tokens(range(10), [3, 9, 2, 4, 20, 3, 5, 1, 1, 1], 4, 12, sort=False)
+    assert [piece.rows for piece in pieces] == [[0], [1], [2, 3], [4], [5, 6], [7, 8, 9]]
 
 
 @pytest.mark.parametrize(
